@@ -1,0 +1,1 @@
+"""Fused convolution and linear kernels for PyTorch."""

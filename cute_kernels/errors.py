@@ -1,0 +1,9 @@
+"""The errors that users catch."""
+
+
+class UnsupportedProblem(RuntimeError):
+    """The problem is valid, but cannot run on these kernels or on this device. The message gives the reason."""
+
+
+class KernelNotFound(LookupError):
+    """A kernel is not in the registry and cannot be compiled here. The message gives the command that builds it."""
