@@ -1,0 +1,95 @@
+"""Plans: launches as data, with buffers in place of addresses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..architectures import Gpu
+from ..layouts.tensor_map import TensorMap
+from ..spec import KernelSpec
+from ..stored import stored
+from ..tensor_type import TensorType, dense_strides
+from .region import Pointer, Region
+
+
+class Placement(NamedTuple):
+    """How one of a task's inputs lies in memory."""
+
+    strides: tuple[int, ...]
+    alignment: int = 16  # of its address, in bytes, up to 16
+
+
+class MapArgument(NamedTuple):
+    """A kernel argument: a tensor map over the memory at `base`."""
+
+    description: TensorMap
+    base: Pointer
+
+
+Argument = int | Pointer | MapArgument
+
+
+@stored("choice")
+@dataclass(frozen=True)
+class Choice:
+    """One way to run a task: what tuning compares and stores. It holds for any placement of the inputs."""
+
+    route: str
+    kernel: KernelSpec | None = None  # the tensor-core kernel, if the route has one
+    splits: int = 1  # of the reduction
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Every kernel is launched as a programmatic dependent, so it waits before it touches global memory."""
+
+    spec: KernelSpec
+    grid: int  # CTAs; a kernel with clusters is persistent, and is right for any whole number of them
+    arguments: tuple[Argument, ...]  # one for each kernel parameter
+    purpose: str  # a few words for `lookup`
+    macs: int = 0  # tensor-core multiply-adds issued, padding included
+    occupied_macs: int = 0  # the same, counting the idle SMs of the last wave as busy
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Buffers are numbered: the task's inputs, then its outputs, then the workspaces, which are contiguous."""
+
+    choice: Choice
+    workspaces: tuple[TensorType, ...]
+    launches: tuple[Launch, ...]
+
+    @property
+    def kernels(self) -> tuple[KernelSpec, ...]:
+        return tuple(dict.fromkeys(launch.spec for launch in self.launches))
+
+
+def flatten(arguments: Any) -> Iterator[Argument]:
+    """Nested tuples in the order that the DSL gives their fields as kernel parameters."""
+    if isinstance(arguments, int | Pointer | MapArgument):
+        yield arguments
+    elif arguments is not None:
+        for item in arguments:
+            yield from flatten(item)
+
+
+class PlanBuilder:
+    """Collects a plan's workspaces and launches, in order."""
+
+    def __init__(self, gpu: Gpu, task_buffers: int) -> None:
+        self.gpu = gpu
+        self._first_workspace = task_buffers
+        self._workspaces: list[TensorType] = []
+        self._launches: list[Launch] = []
+
+    def workspace(self, shape: Sequence[int], dtype: str) -> Region:
+        self._workspaces.append(TensorType(tuple(shape), dtype))
+        return Region(self._first_workspace + len(self._workspaces) - 1, dtype, tuple(shape), dense_strides(shape))
+
+    def launch(
+        self, spec: KernelSpec, grid: int, arguments: Any, purpose: str, macs: int = 0, occupied_macs: int = 0
+    ) -> None:
+        self._launches.append(Launch(spec, grid, tuple(flatten(arguments)), purpose, macs, occupied_macs))
+
+    def finish(self, choice: Choice) -> Plan:
+        return Plan(choice, tuple(self._workspaces), tuple(self._launches))

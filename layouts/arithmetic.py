@@ -1,0 +1,33 @@
+"""The integer operations that the views need beyond Python's operators.
+
+A view's index arithmetic is written once. Given Python integers it computes; given the DSL's it emits instructions,
+through the overloads that `device` registers.
+"""
+
+from functools import singledispatch
+from typing import Any, TypeAlias
+
+Index: TypeAlias = Any  # an int on the host, a DSL integer in a kernel
+
+
+class Wide(int):
+    """A launch argument that the kernel receives in 64 bits. Any other int takes 32."""
+
+
+@singledispatch
+def multiply_shift(multiplier: Index, value: Index, shift: Index) -> Index:
+    """The unsigned 64-bit product of two 32-bit values, shifted right."""
+    return (multiplier * value) >> shift
+
+
+@singledispatch
+def choose(condition: Index, if_true: Index, if_false: Index) -> Index:
+    return if_true if condition else if_false
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step

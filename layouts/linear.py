@@ -1,0 +1,86 @@
+"""The linear view: from a flat index to an offset in a tensor of any layout."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple, Protocol
+
+from .arithmetic import Index, Wide
+from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
+
+VECTOR_BYTES = 16
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], to: Sequence[int] | Shaped) -> tuple[int, ...]:
+    """The strides that show a tensor in a reference shape, or a reference tensor's, by torch's rules."""
+    reference = tuple(to if isinstance(to, Sequence) else to.shape)
+    missing = len(reference) - len(shape)
+    if missing < 0 or any(extent not in (1, wanted) for extent, wanted in zip(shape, reference[missing:])):
+        raise ValueError(f"shape {tuple(shape)} does not broadcast to {reference}")
+    return (0,) * missing + tuple(0 if extent == 1 else stride for extent, stride in zip(shape, strides))
+
+
+def coalesce(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The fewest (extent, stride) modes, innermost first, that visit the same offsets in the same order."""
+    modes: list[tuple[int, int]] = []
+    for extent, stride in zip(reversed(shape), reversed(strides)):
+        if extent == 1:
+            continue
+        if modes and stride == modes[-1][0] * modes[-1][1]:
+            modes[-1] = (modes[-1][0] * extent, modes[-1][1])
+        else:
+            modes.append((extent, stride))
+    return modes or [(1, 1)]
+
+
+def widest_vector(shape: Sequence[int], strides: Sequence[int], element_bytes: int, alignment: int) -> int:
+    """The most consecutive flat indices that one aligned access covers. `alignment` is the first element's, in bytes."""
+    (run, step), *outer = coalesce(shape, strides)
+    width = min(VECTOR_BYTES, alignment) // element_bytes if step == 1 else 1
+    while width > 1 and (run % width or any(stride % width for _, stride in outer)):
+        width //= 2
+    return max(width, 1)
+
+
+class LinearView(NamedTuple):
+    """One mode is contiguous and divides nothing, two are pitched and divide once, and more are fully strided."""
+
+    extents: tuple[FastDivmod, ...]  # innermost first; the outermost mode needs none
+    strides: tuple[Index, ...]  # in elements
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        *,
+        broadcast_to: Sequence[int] | Shaped | None = None,
+        vector: int = 1,
+        rank: int | None = None,
+    ) -> "LinearView":
+        """A view whose flat index counts vectors in row-major order: the cheapest one, or one of exactly `rank` modes."""
+        if broadcast_to is not None:
+            strides = broadcast_strides(shape, strides, broadcast_to)
+            shape = broadcast_to if isinstance(broadcast_to, Sequence) else broadcast_to.shape
+        (run, step), *outer = coalesce(shape, strides)
+        if run % vector:
+            raise ValueError(f"vectors of {vector} do not divide a run of {run} elements")
+        if prod(shape) // vector > INDEX_LIMIT:
+            raise ValueError(f"a linear view holds at most 2^31 vectors, and shape {tuple(shape)} has more")
+        modes = [(run // vector, step * vector), *outer]
+        if rank is not None:
+            if len(modes) > rank:
+                raise ValueError(f"shape {tuple(shape)} with strides {tuple(strides)} needs over {rank} modes")
+            modes += [(1, 0)] * (rank - len(modes))
+        return cls(tuple(FastDivmod.of(extent) for extent, _ in modes[:-1]), tuple(Wide(step) for _, step in modes))
+
+    @property
+    def kind(self) -> str:
+        return {1: "contiguous", 2: "pitched"}.get(len(self.strides), "strided")
+
+    def coordinate(self, index: Index) -> tuple[Index, ...]:
+        return unravel(index, self.extents)
