@@ -1,0 +1,105 @@
+"""From a task and its tensors to launches that are ready but for their addresses."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from math import gcd
+
+import torch
+
+from ..errors import UnsupportedProblem
+from ..layouts.linear import VECTOR_BYTES
+from ..planning.plans import Choice, Launch, Placement, Plan
+from ..registry import Registry
+from ..spec import Binary, KernelSpec
+from ..tasks import Task
+from ..tensor_type import TensorType, dense_strides
+from .driver import Driver, Geometry, active_driver
+from .parameters import ParameterBlock
+
+
+class BoundPlan:
+    """Runs a plan on inputs that lie in memory as those given to `bind` did: only their addresses are read."""
+
+    def __init__(
+        self, task: Task, plan: Plan, binaries: dict[KernelSpec, Binary], driver: Driver, device: torch.device
+    ) -> None:
+        self.plan = plan
+        self._driver = driver
+        self._device = device
+        self._results = slice(len(task.inputs), len(task.inputs) + len(task.outputs))
+        self._allocations = [
+            *(_allocation(output, task.channels_last, device) for output in task.outputs),
+            *(_allocation(workspace, False, device) for workspace in plan.workspaces),
+        ]
+        self._lock = threading.Lock()  # over the parameter blocks, from patching them until the driver has a copy
+        _, token = driver.enter(device)
+        try:
+            self._launches = [_prepare(launch, binaries[launch.spec], driver) for launch in plan.launches]
+        finally:
+            driver.leave(token)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        driver = self._driver
+        tensors = [*inputs]
+        # Workspaces go back to torch's allocator on return. It reuses them only in the order of this stream.
+        for allocation in self._allocations:
+            tensors.append(driver.empty(*allocation))
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        stream, token = driver.enter(self._device)
+        try:
+            with self._lock:
+                for kernel, geometry, parameters in self._launches:
+                    parameters.point_at(addresses, driver)
+                    driver.launch(kernel, geometry, parameters.table, stream, tensors)
+        finally:
+            driver.leave(token)
+        return tensors[self._results]
+
+
+def bind(
+    task: Task, inputs: Sequence[torch.Tensor], *, choice: Choice | None = None, registry: Registry | None = None
+) -> BoundPlan:
+    """Plans `task` for these tensors' device, strides and alignment, and loads its kernels. Launches nothing."""
+    given = tuple(TensorType(tuple(tensor.shape), dtype_name(tensor.dtype)) for tensor in inputs)
+    if given != task.inputs:
+        raise ValueError(f"the task takes {task.inputs}, not {given}")
+    device = inputs[0].device
+    if any(tensor.device != device for tensor in inputs):
+        raise ValueError(f"inputs must be on one device, not {[str(tensor.device) for tensor in inputs]}")
+    driver = active_driver()
+    gpu = driver.describe(device)
+    placements = tuple(_placement(tensor, task.channels_last) for tensor in inputs)
+    plan, binaries = (registry or Registry.default()).resolve(task, gpu, placements, choice)
+    return BoundPlan(task, plan, binaries, driver, device)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _placement(tensor: torch.Tensor, channels_last: bool) -> Placement:
+    # The stride of an axis of one element is arbitrary, and must not sway the plan.
+    usual = dense_strides(tensor.shape, channels_last)
+    strides = tuple(own if extent > 1 else dense for extent, own, dense in zip(tensor.shape, tensor.stride(), usual))
+    return Placement(strides, gcd(tensor.data_ptr(), VECTOR_BYTES))
+
+
+def _allocation(
+    tensor: TensorType, channels_last: bool, device: torch.device
+) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]:
+    return tensor.shape, dense_strides(tensor.shape, channels_last), getattr(torch, tensor.dtype), device
+
+
+def _prepare(launch: Launch, binary: Binary, driver: Driver) -> tuple[object, Geometry, ParameterBlock]:
+    spec = launch.spec
+    parameters = ParameterBlock(binary.symbol, launch.arguments, binary.parameter_bytes)
+    kernel = driver.load(binary.symbol, binary.cubin, binary.ptx, spec.shared_bytes)
+    geometry = Geometry(launch.grid, spec.threads, spec.cluster, spec.shared_bytes, dependent=True)
+    if spec.cluster > 1:
+        # A cluster stays within one GPC, so some SMs may be unusable. A persistent grid must not wait for them.
+        resident = driver.resident_clusters(kernel, geometry)
+        if resident < 1:
+            raise UnsupportedProblem(f"this GPU has no room for a cluster of {spec.cluster} CTAs of {spec.name}")
+        geometry = replace(geometry, grid=min(launch.grid, resident * spec.cluster))
+    return kernel, geometry, parameters

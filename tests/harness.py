@@ -1,0 +1,236 @@
+"""What kernel tests share: a GPU (real if there is one, else simulated), test tensors, references and assertions."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf, nan
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cute_kernels.architectures import Gpu
+from cute_kernels.problems import LinearProblem
+from cute_kernels.runtime.driver import Geometry, active_driver, use_driver
+from cute_kernels.tasks import Forward, InputGradient, Pointwise, Sum
+from cute_kernels.tensor_type import dense_strides
+
+GUARD_BYTES = 512  # on each side of a tensor; keeps the allocator's alignment
+CANARY = 0x5A
+MAX_UNCHECKED_BYTES = 1 << 28
+
+
+class Launched(NamedTuple):
+    symbol: str
+    geometry: Geometry
+
+
+class WatchedDriver:
+    """Wraps a driver: lists its launches, caps its SM count, and gives out NaN-filled memory between canaries."""
+
+    def __init__(self, driver, device, sm_count):
+        self.device = device
+        self.launches = []
+        self._driver = driver
+        self._sm_count = sm_count
+        self._unchecked = []
+
+    def __getattr__(self, name):
+        return getattr(self._driver, name)
+
+    def describe(self, device):
+        gpu = self._driver.describe(device)
+        return replace(gpu, sm_count=min(gpu.sm_count, self._sm_count))
+
+    def empty(self, shape, strides, dtype, device):
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # canaries would be set only on replay
+            return self._driver.empty(shape, strides, dtype, device).fill_(nan)
+        if sum(map(len, self._unchecked)) > MAX_UNCHECKED_BYTES:
+            self.check_canaries()
+        size = _span(shape, strides) * dtype.itemsize
+        memory = torch.full((size + 2 * GUARD_BYTES,), CANARY, dtype=torch.uint8, device=device)
+        self._unchecked.append(memory)
+        # A storage of its own keeps the storage offset at 0, as the ops' fake implementations promise.
+        inside = memory.untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
+        return torch.empty(0, dtype=dtype, device=device).set_(inside, 0, shape, strides).fill_(nan)
+
+    def load(self, symbol, cubin, ptx, shared_bytes):
+        return symbol, self._driver.load(symbol, cubin, ptx, shared_bytes)
+
+    def resident_clusters(self, kernel, geometry):
+        return self._driver.resident_clusters(kernel[1], geometry)
+
+    def launch(self, kernel, geometry, parameters, stream, tensors):
+        self.launches.append(Launched(kernel[0], geometry))
+        self._driver.launch(kernel[1], geometry, parameters, stream, tensors)
+
+    def check_canaries(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # results may come from any stream
+        unchecked, self._unchecked = self._unchecked, []
+        for memory in unchecked:
+            guards = torch.cat([memory[:GUARD_BYTES], memory[-GUARD_BYTES:]])
+            assert (guards == CANARY).all(), f"a kernel wrote outside its {len(memory) - 2 * GUARD_BYTES}-byte buffer"
+
+
+class GpuUnderTest(NamedTuple):
+    device: torch.device
+    launches: list  # each has `symbol` and `geometry`; the simulator's also hold what it counted
+    description: Gpu  # to plan with
+    simulated: bool
+
+
+@contextmanager
+def on_gpu(arch="sm_90a", sm_count=132, seed=0):
+    """Runs the block's launches on the real GPU, or with none in the simulator, and then checks every canary."""
+    if torch.cuda.is_available():
+        if torch.cuda.get_device_capability() != Gpu.named(arch).arch.capability:
+            pytest.skip(f"needs a GPU of architecture {arch}")
+        with _watched(torch.device("cuda", torch.cuda.current_device()), sm_count) as driver:
+            yield GpuUnderTest(driver.device, driver.launches, driver.describe(driver.device), simulated=False)
+    else:
+        from tests.simulator import simulated_gpu
+
+        with simulated_gpu(arch, sm_count, seed) as simulator, _watched(torch.device("cpu"), sm_count) as driver:
+            yield GpuUnderTest(driver.device, simulator.launches, driver.describe(driver.device), simulated=True)
+
+
+@contextmanager
+def _watched(device, sm_count):
+    driver = WatchedDriver(active_driver(), device, sm_count)
+    with use_driver(driver):
+        yield driver
+    driver.check_canaries()
+
+
+# Tensors
+
+
+def _dtype(dtype):
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def _span(shape, strides):
+    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))
+
+
+def small_integers(shape, dtype="bfloat16", device="cpu", seed=0, limit=2):
+    """Whole numbers within +-limit. Their products sum exactly in float32, in any order."""
+    values = torch.randint(-limit, limit + 1, tuple(shape), generator=torch.Generator().manual_seed(seed))
+    return values.to(device, _dtype(dtype))
+
+
+def random_normal(shape, dtype="bfloat16", device="cpu", seed=0, scale=1.0):
+    return (torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed)) * scale).to(device, _dtype(dtype))
+
+
+def guarded(tensor, strides=None, offset=0):
+    """A copy with NaN around it and in every gap between its elements, starting `offset` elements off alignment."""
+    strides = tensor.stride() if strides is None else strides
+    guard = GUARD_BYTES // tensor.element_size()
+    memory = tensor.new_full((offset + _span(tensor.shape, strides) + 2 * guard,), nan)
+    view = memory.as_strided(tensor.shape, strides, guard + offset)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)  # a stride of 0 repeats index 0
+    view[distinct] = tensor.detach()[distinct]
+    return view
+
+
+VIEWS = ("contiguous", "channels_last", "channel_slice", "offset_one", "expanded_batch", "transposed_spatial")
+
+
+def viewed(tensor, view, channel_axis=1):
+    """A guarded copy that lies in memory as one of VIEWS, which are those of data/cases.json."""
+    order, extents = list(range(tensor.dim())), list(tensor.shape)
+    if view == "transposed_spatial":
+        order[-2:] = order[:-3:-1]
+    elif view != "contiguous":
+        order.append(order.pop(channel_axis))
+    if view == "channel_slice":
+        extents[channel_axis] += 16
+    by_axis = dict(zip(order, dense_strides([extents[axis] for axis in order])))
+    if view == "expanded_batch":
+        by_axis[0] = 0
+    offset = {"channel_slice": 8, "offset_one": 1}.get(view, 0)
+    return guarded(tensor, [by_axis[axis] for axis in range(tensor.dim())], offset)
+
+
+def task_inputs(task, device="cpu", make=small_integers, seed=0):
+    """Guarded inputs, dense in the task's memory format."""
+    return [
+        guarded(make(given.shape, given.dtype, device, seed * 16 + position), dense_strides(given.shape, last))
+        for position, given in enumerate(task.inputs)
+        for last in [task.channels_last and len(given.shape) == len(task.outputs[0].shape)]
+    ]
+
+
+# References, in float64 on the CPU
+
+_TORCH_NAMES = {"min": "minimum", "max": "maximum"}
+
+
+def evaluate(expr, accumulator, operands):
+    if expr.op in ("accumulator", "operand"):
+        return accumulator if expr.op == "accumulator" else operands[expr.leaf]
+    if expr.op == "constant":
+        return torch.tensor(expr.value, dtype=torch.float64)
+    args = [evaluate(arg, accumulator, operands) for arg in expr.args]
+    if expr.op == "where":
+        return torch.where(args[0] != 0, *args[1:])
+    if expr.op == "normal_cdf":
+        return torch.erfc(args[0] * -(0.5**0.5)) / 2
+    return getattr(torch, _TORCH_NAMES.get(expr.op, expr.op))(*args).double()
+
+
+def product(problem, input, weight):
+    """The problem's bare convolution or matrix product by torch, in the dtype given. Differentiable."""
+    if isinstance(problem, LinearProblem):
+        return F.linear(input, weight)
+    if input.numel() == 0 or weight.numel() == 0:
+        return input.new_zeros(problem.output) + input.sum() + weight.sum()
+    stride, dilation, groups = problem.stride, problem.dilation, problem.groups
+    sides = [side for pair in reversed(problem.padding) for side in pair]
+    if not problem.transposed:
+        return getattr(F, f"conv{problem.rank}d")(F.pad(input, sides), weight, None, stride, 0, dilation, groups)
+    convolve = getattr(F, f"conv_transpose{problem.rank}d")
+    whole = convolve(input, weight, None, stride, 0, problem.output_padding, groups, dilation)
+    return F.pad(whole, [-side for side in sides])
+
+
+def reference(task, inputs):
+    """The outputs of a task, or of a problem's forward pass, unrounded."""
+    task = task if hasattr(task, "outputs") else Forward(task)
+    inputs = [tensor.detach().to("cpu", torch.float64).contiguous() for tensor in inputs]
+    if isinstance(task, Sum):
+        return [inputs[0].sum_to_size(task.result.shape)]
+    if isinstance(task, Pointwise):
+        return [evaluate(expr, None, inputs).expand(task.shape) for expr in task.expressions]
+    if isinstance(task, Forward):
+        accumulator = product(task.problem, *inputs[:2])
+        return [evaluate(expr, accumulator, inputs[2:]).expand(accumulator.shape) for expr in task.epilogue]
+    gradient, other = inputs
+    with torch.enable_grad():
+        wanted = torch.zeros(task.outputs[0].shape, dtype=torch.float64, requires_grad=True)
+        factors = (wanted, other) if isinstance(task, InputGradient) else (other, wanted)
+        return list(torch.autograd.grad(product(task.problem, *factors), wanted, gradient))
+
+
+# Assertions
+
+
+def assert_exact(actual, expected):
+    """`actual` is `expected` rounded once to its dtype."""
+    rounded = expected.detach().cpu().to(actual.dtype)
+    torch.testing.assert_close(actual.detach().cpu(), rounded, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_one_rounding(actual, expected, float32_error=2**-18):
+    """`actual` is within half a unit in its last place of a float32 computation of `expected`.
+
+    That computation's own error does not shrink where terms cancel, so it is relative to the largest finite value.
+    """
+    expected, limits = expected.detach().to("cpu", torch.float64), torch.finfo(actual.dtype)
+    expected = torch.where(expected.to(actual.dtype).isinf(), expected * inf, expected)
+    finite = expected[expected.isfinite()].abs()
+    slack = float32_error * (finite.max().item() if finite.numel() else 0) + limits.tiny * limits.eps / 2
+    actual = actual.detach().to("cpu", torch.float64)
+    torch.testing.assert_close(actual, expected, rtol=limits.eps / 2, atol=slack, equal_nan=True)
