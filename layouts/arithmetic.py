@@ -14,6 +14,10 @@ class Wide(int):
     """A launch argument that the kernel receives in 64 bits. Any other int takes 32."""
 
 
+class Unsigned(int):
+    """A 32-bit launch argument that may use its top bit. Any other that reaches 2^31 is refused."""
+
+
 @singledispatch
 def multiply_shift(multiplier: Index, value: Index, shift: Index) -> Index:
     """The unsigned 64-bit product of two 32-bit values, shifted right."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .arithmetic import Index, multiply_shift
+from .arithmetic import Index, Unsigned, multiply_shift
 
 INDEX_LIMIT = 2**31
 
@@ -21,7 +21,7 @@ class FastDivmod(NamedTuple):
             raise ValueError(f"a fast divisor must be 1 to 2^31 - 1, not {divisor}")
         # Rounding the reciprocal up errs by under one part in 2^31 of a quotient step, which no dividend can expose.
         shift = 31 + (divisor - 1).bit_length()
-        return cls(divisor, -(-(1 << shift) // divisor), shift)
+        return cls(divisor, Unsigned(-(-(1 << shift) // divisor)), shift)
 
     def divmod(self, dividend: Index) -> tuple[Index, Index]:
         quotient = multiply_shift(self.multiplier, dividend, self.shift)

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from itertools import accumulate
 
+from ..layouts.arithmetic import Unsigned
 from ..planning.plans import Argument, MapArgument
 from ..planning.region import Pointer
 from .driver import TENSOR_MAP_BYTES, Driver
@@ -71,4 +72,6 @@ def _fits(argument: Argument, size: int) -> bool:
         return size == TENSOR_MAP_BYTES
     if isinstance(argument, Pointer):
         return size == _WORD
+    if isinstance(argument, Unsigned):
+        return size == 4 and 0 <= argument < 2**32
     return size in (4, 8) and -(2 ** (8 * size - 1)) <= argument < 2 ** (8 * size - 1)
