@@ -1,0 +1,66 @@
+"""The commands that mend a miss."""
+
+import json
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..gradients import training_tasks
+from ..problems import ConvProblem, Problem
+from ..stored import to_json
+from ..tasks import Forward, Product, Task
+
+
+def build_command(task: Task, arch: str, registry: Path, candidates: int = 1) -> str:
+    more = ["--candidates", str(candidates)] if candidates > 1 else []
+    return _precompile([*_task_options(task), *more, "--arch", arch], registry)
+
+
+def refresh_command(registry: Path) -> str:
+    return _precompile(["--refresh"], registry)
+
+
+def _precompile(options: list[str], registry: Path) -> str:
+    return shlex.join(["cute-kernels", "precompile", *options, "--registry", str(registry)])
+
+
+def _task_options(task: Task) -> list[str]:
+    """The readable options where they describe the task exactly, or else its JSON."""
+    if isinstance(task, Product) and task.problem.epilogue is None and isinstance(task.problem.residual, bool):
+        if task == Forward(task.problem):
+            return [*_problem_options(task.problem)]
+        if task in training_tasks(task.problem):
+            return [*_problem_options(task.problem), "--backward"]
+    return ["--task", json.dumps(to_json(task), separators=(",", ":"))]
+
+
+def _problem_options(problem: Problem) -> Iterator[str]:
+    op = "linear" if not isinstance(problem, ConvProblem) else "conv_transpose" if problem.transposed else "conv"
+    yield from ("--op", op, "--input", _listed(problem.input), "--weight", _listed(problem.weight))
+    if isinstance(problem, ConvProblem):
+        yield from _convolution_options(problem)
+    if problem.bias:
+        yield "--bias"
+    if problem.residual:
+        yield "--residual"
+    if problem.activation:
+        yield from ("--activation", problem.activation)
+    yield from ("--dtype", problem.dtype)
+
+
+def _convolution_options(problem: ConvProblem) -> Iterator[str]:
+    padding = [before if before == after else f"{before}:{after}" for before, after in problem.padding]
+    for option, values, default in (
+        ("--stride", problem.stride, 1),
+        ("--padding", padding, 0),
+        ("--dilation", problem.dilation, 1),
+        ("--output-padding", problem.output_padding, 0),
+        ("--groups", [problem.groups], 1),
+        ("--memory-format", [problem.memory_format], "channels_last"),
+    ):
+        if set(values) != {default}:
+            yield from (option, _listed(values))
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ",".join(map(str, values))

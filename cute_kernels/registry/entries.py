@@ -1,0 +1,160 @@
+"""Kernel entries: one immutable folder for each spec, architecture and version of the sources."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..spec import Binary, KernelSpec
+from ..stored import to_json
+from . import files
+from .files import State, Unusable
+from .sources import source_digest
+
+_DIGITS = 16  # of each digest in a folder's name; the whole values are compared on loading
+_ANY_DIGEST = "[0-9a-f]" * _DIGITS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What `list`, `verify` and `prune` know of a folder."""
+
+    path: Path
+    state: State
+    detail: str = ""
+
+    @property
+    def arch(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def name(self) -> str:
+        return self.path.name.rsplit("-", 2)[0]
+
+    @property
+    def nbytes(self) -> int:
+        with suppress(OSError):
+            return sum(file.stat().st_size for file in self.path.iterdir())
+        return 0
+
+
+class Entries:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, spec: KernelSpec, arch: str) -> Path:
+        return self.root / "kernels" / arch / f"{_stem_of(spec)}-{source_digest()[:_DIGITS]}"
+
+    def may_hold(self, spec: KernelSpec, arch: str) -> bool:
+        """A quick test that reads no file."""
+        return os.path.isdir(self.folder(spec, arch))
+
+    def load(self, spec: KernelSpec, arch: str) -> Binary:
+        """Raises Unusable unless the entry is whole and is this very kernel."""
+        folder = self.folder(spec, arch)
+        if not os.path.lexists(folder):
+            raise Unusable(State.MISSING, "not in the registry")
+        description, binary = _read(folder)
+        if (description["spec"], description["sources"]) != (to_json(spec), source_digest()):
+            raise Unusable(State.DAMAGED, "damaged: it holds another kernel")
+        return binary
+
+    def fault(self, spec: KernelSpec, arch: str) -> Unusable | None:
+        """Why a kernel cannot be loaded, if it cannot."""
+        try:
+            self.load(spec, arch)
+        except Unusable as fault:
+            if fault.state is State.MISSING:
+                for other in self._folders(arch, _stem_of(spec)):
+                    found = _inspect(other)
+                    if found.state in (State.STALE, State.NEWER):
+                        return Unusable(found.state, found.detail)
+            return fault
+        return None
+
+    def has_stale(self, arch: str) -> bool:
+        return any(not folder.name.endswith(source_digest()[:_DIGITS]) for folder in self._folders(arch))
+
+    def save(self, spec: KernelSpec, arch: str, binary: Binary) -> None:
+        """Publishes an entry with one rename. A sound entry that another writer put there first stays."""
+        folder = self.folder(spec, arch)
+        with files.staging(self.root) as private:
+            _write(private / "new", spec, arch, binary)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(folder) and _inspect(folder).state is State.DAMAGED:
+                with suppress(FileNotFoundError):  # another writer is mending it too
+                    folder.rename(private / "damaged")
+            try:
+                (private / "new").rename(folder)
+            except OSError:
+                if not os.path.lexists(folder):
+                    raise
+
+    def remove(self, path: Path) -> None:
+        """Readers see the whole entry or none of it."""
+        with files.staging(self.root) as private, suppress(FileNotFoundError):
+            path.rename(private / "removed")
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(_inspect, self._folders())
+
+    def _folders(self, arch: str = "sm_*", stem: str = f"*-{_ANY_DIGEST}") -> list[Path]:
+        return sorted(self.root.glob(f"kernels/{arch}/{stem}-{_ANY_DIGEST}"))
+
+
+@functools.lru_cache(maxsize=8192)
+def _stem_of(spec: KernelSpec) -> str:
+    return _stem(spec.name, to_json(spec))
+
+
+def _stem(name: str, spec: Any) -> str:
+    readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:96]
+    return f"{readable}-{files.fingerprint(spec)[:_DIGITS]}"
+
+
+def _write(folder: Path, spec: KernelSpec, arch: str, binary: Binary) -> None:
+    contents = {"cubin": binary.cubin, "ptx": binary.ptx.encode()}
+    description = {
+        "name": spec.name,
+        "arch": arch,
+        "spec": to_json(spec),
+        "sources": source_digest(),
+        "compiler": binary.compiler,
+        "symbol": binary.symbol,
+        "parameter_bytes": binary.parameter_bytes,
+        "threads": spec.threads,
+        "shared_bytes": spec.shared_bytes,
+        "sha256": {suffix: files.checksum(content) for suffix, content in contents.items()},
+    }
+    folder.mkdir()
+    for suffix, content in {**contents, "json": files.encode_document(description)}.items():
+        files.write_bytes(folder / f"kernel.{suffix}", content)
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], Binary]:
+    fields = files.read_document(folder / "kernel.json")
+    own_name = f"{_stem(fields['name'], fields['spec'])}-{fields['sources'][:_DIGITS]}"
+    if (folder.parent.name, folder.name) != (fields["arch"], own_name):
+        raise Unusable(State.DAMAGED, f"damaged: it holds another kernel, {fields['arch']}/{own_name}")
+    contents = {suffix: files.read_bytes(folder / f"kernel.{suffix}") for suffix in ("cubin", "ptx")}
+    for suffix, content in contents.items():
+        if files.checksum(content) != fields["sha256"][suffix]:
+            raise Unusable(State.DAMAGED, f"damaged: kernel.{suffix} fails its checksum")
+    parameter_bytes = tuple(fields["parameter_bytes"])
+    return fields, Binary(
+        fields["symbol"], contents["cubin"], contents["ptx"].decode(), parameter_bytes, fields["compiler"]
+    )
+
+
+def _inspect(folder: Path) -> Entry:
+    try:
+        description, _ = _read(folder)
+    except Unusable as fault:
+        return Entry(folder, fault.state, str(fault))
+    if description["sources"] != source_digest():
+        return Entry(folder, State.STALE, "stale: built by another version of cute-kernels")
+    return Entry(folder, State.OK)

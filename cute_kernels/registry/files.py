@@ -1,0 +1,103 @@
+"""What all of a registry's files share: a format version, a checksum, and a private place to be written in."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+_STAGING = "staging"
+_ABANDONED_AFTER_SECONDS = 600  # a live writer needs milliseconds
+
+
+class State(StrEnum):
+    OK = "ok"
+    MISSING = "missing"
+    STALE = "stale"  # sound, but written by another version of the library
+    DAMAGED = "damaged"
+    UNREADABLE = "unreadable"  # the system refused; the bytes may be fine
+    NEWER = "newer"  # in a later format: never removed or overwritten
+
+
+class Unusable(Exception):
+    """Why a stored file cannot be used. The message completes "it is ..."."""
+
+    def __init__(self, state: State, message: str) -> None:
+        super().__init__(message)
+        self.state = state
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def fingerprint(data: Any) -> str:
+    """The checksum of JSON data, however it is spelled."""
+    return checksum(json.dumps(data, sort_keys=True, separators=(",", ":")).encode())
+
+
+def encode_document(fields: dict[str, Any]) -> bytes:
+    document = {"format": FORMAT, **fields}
+    return json.dumps({**document, "checksum": fingerprint(document)}, indent=1).encode() + b"\n"
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_bytes(path))
+        version = document["format"]
+        if version > FORMAT:
+            message = f"in format {version}, but this version reads format {FORMAT}; upgrade cute-kernels"
+            raise Unusable(State.NEWER, message)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise Unusable(State.DAMAGED, f"damaged: {path.name} is not the JSON that was written") from error
+    if document.pop("checksum", None) != fingerprint(document):
+        raise Unusable(State.DAMAGED, f"damaged: {path.name} fails its checksum")
+    return document
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise Unusable(State.DAMAGED, f"damaged: {path.name} is gone") from error
+    except OSError as error:
+        raise Unusable(State.UNREADABLE, f"unreadable: {error}") from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Returns once the bytes are on the disk, so that a rename never publishes an empty file after a power cut."""
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def staging(root: Path) -> Iterator[Path]:
+    """A private folder on the registry's file system, from which a rename publishes."""
+    folder = root / _STAGING / uuid.uuid4().hex
+    folder.mkdir(parents=True)  # not mkdtemp, whose permissions would hide the entry from other users
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def abandoned(root: Path) -> list[Path]:
+    """What killed writers left behind."""
+    cutoff = time.time() - _ABANDONED_AFTER_SECONDS
+    return [folder for folder in (root / _STAGING).glob("[0-9a-f]" * 32) if _modified(folder) < cutoff]
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:  # its writer has just finished
+        return time.time()

@@ -1,0 +1,95 @@
+"""What a registry was built for, and what tuning chose: one small file for each task and GPU, replaced atomically."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ..architectures import Gpu
+from ..planning.plans import Choice
+from ..stored import from_json, stored, to_json
+from ..tasks import Task
+from . import files
+from .files import State, Unusable
+
+_DIGITS = 32
+
+
+@dataclass(frozen=True)
+class _Record:
+    task: Task
+    arch: str
+    sm_count: int
+
+    @property
+    def gpu(self) -> Gpu:
+        return Gpu.named(self.arch, self.sm_count)
+
+
+@stored("request")
+@dataclass(frozen=True)
+class Request(_Record):
+    """A task whose kernels were asked for."""
+
+    candidates: int = 1  # how many of its best choices
+
+
+@stored("tuned")
+@dataclass(frozen=True)
+class Tuned(_Record):
+    """The fastest choice that tuning measured, with its time and torch's."""
+
+    choice: Choice
+    ours_us: float
+    torch_us: float
+    device: str = ""  # the name of the GPU that was timed
+
+
+R = TypeVar("R", bound=_Record)
+
+
+class Records(Generic[R]):
+    def __init__(self, root: Path, folder: str, kind: type[R]) -> None:
+        self._root, self._folder, self._kind = root, root / folder, kind
+
+    def get(self, task: Task, gpu: Gpu) -> R | None:
+        path = self._path(task, gpu)
+        found = self._read(path) if os.path.exists(path) else None
+        return None if isinstance(found, Unusable) else found
+
+    def put(self, record: R) -> None:
+        """Raises Unusable rather than overwrite a record in a newer format."""
+        path = self._path(record.task, record.gpu)
+        present = self._read(path)
+        if isinstance(present, Unusable) and present.state is State.NEWER:
+            raise Unusable(State.NEWER, f"{path} is {present}")
+        if present != record:
+            with files.staging(self._root) as private:
+                files.write_bytes(private / path.name, files.encode_document({"record": to_json(record)}))
+                self._folder.mkdir(exist_ok=True)
+                (private / path.name).replace(path)
+
+    def scan(self) -> Iterator[tuple[Path, R | Unusable]]:
+        for path in sorted(self._folder.glob("[0-9a-f]" * _DIGITS + ".json")):
+            yield path, self._read(path)
+
+    def __iter__(self) -> Iterator[R]:
+        return (found for _, found in self.scan() if not isinstance(found, Unusable))
+
+    def _path(self, task: Task, gpu: Gpu) -> Path:
+        return self._folder / f"{files.fingerprint([to_json(task), gpu.arch.name, gpu.sm_count])[:_DIGITS]}.json"
+
+    def _read(self, path: Path) -> R | Unusable:
+        try:
+            data = files.read_document(path)["record"]
+            record = from_json(data)
+            _ = record.gpu
+        except Unusable as fault:
+            return fault
+        except ValueError as error:
+            return Unusable(State.STALE, f"stale: written by another version of cute-kernels ({error})")
+        named = files.fingerprint([data["task"], record.arch, record.sm_count])[:_DIGITS]
+        if not isinstance(record, self._kind) or path.stem != named:
+            return Unusable(State.DAMAGED, "damaged: it holds another record")
+        return record

@@ -1,0 +1,188 @@
+"""From a task to a plan and its binaries."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import planning
+from ..architectures import DEFAULT_ARCHITECTURE, Gpu
+from ..errors import KernelNotFound, UnsupportedProblem
+from ..planning.plans import Choice, Launch, Placement, Plan
+from ..problems import Problem
+from ..spec import Binary, KernelSpec
+from ..tasks import Forward, Task
+from . import advice, compiler
+from .entries import Entries
+from .files import Unusable
+from .records import Records, Request, Tuned
+
+Resolved = tuple[Plan, dict[KernelSpec, Binary]]
+Placements = Sequence[Placement] | None
+
+_warned: set[Path] = set()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """What a registry holds for a problem. It is true when the problem can run with nothing compiled."""
+
+    found: bool
+    plan: Plan | None  # the one that would run; after a miss, the one to build; None if the problem is unsupported
+    reason: str = ""  # why it was not found, or why a plan other than the preferred one stands in
+    tuned: Tuned | None = None  # if the plan is the tuned one
+
+    def __bool__(self) -> bool:
+        return self.found
+
+    @property
+    def route(self) -> str | None:
+        return self.plan.choice.route if self.plan else None
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return self.plan.launches if self.plan else ()
+
+
+class Registry:
+    """A folder of compiled kernels. It need not exist yet, and may be read-only.
+
+    `path` and `jit` default to what CUTE_KERNELS_REGISTRY and CUTE_KERNELS_JIT say.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, jit: bool | None = None) -> None:
+        self.path = Path(path or _default_path()).expanduser().absolute()
+        self.jit = _default_jit() if jit is None else jit
+        self.entries = Entries(self.path)
+        self.requests = Records(self.path, "requests", Request)
+        self.tunings = Records(self.path, "tuned", Tuned)
+
+    @classmethod
+    def default(cls) -> "Registry":
+        return cls()
+
+    def __repr__(self) -> str:
+        return f"Registry({str(self.path)!r}, jit={self.jit})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Registry) and (self.path, self.jit) == (other.path, other.jit)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.jit))
+
+    def lookup(
+        self, problem: Problem | Task, arch: str = DEFAULT_ARCHITECTURE, *, sm_count: int | None = None
+    ) -> Lookup:
+        """What would run with compilation off. Never compiles, and never writes."""
+        task = Forward(problem) if isinstance(problem, Problem) else problem
+        gpu = Gpu.named(arch, sm_count)
+        tuned = self.tuned(task, gpu)
+        try:
+            preferred = planning.plan(task, gpu, tuned.choice if tuned else None)
+        except UnsupportedProblem as error:
+            return Lookup(False, None, f"unsupported: {error}")
+        reason = self._faults(preferred, gpu)
+        if not reason:
+            return Lookup(True, preferred, tuned=tuned)
+        if present := self._best_present(task, gpu, None):
+            return Lookup(True, present[0], f"stands in for the preferred plan: {reason}")
+        return Lookup(False, preferred, reason + self._refresh_advice(gpu))
+
+    def tuned(self, task: Task, gpu: Gpu) -> Tuned | None:
+        """What tuning chose for this task on such a GPU, unless the choice is no longer legal."""
+        tuned = self.tunings.get(task, gpu)
+        if tuned is not None:
+            try:
+                planning.plan(task, gpu, tuned.choice)
+            except (ValueError, UnsupportedProblem):
+                return None
+        return tuned
+
+    def resolve(self, task: Task, gpu: Gpu, placements: Placements = None, choice: Choice | None = None) -> Resolved:
+        """The tuned or else the best plan, compiled if need be; failing that, the best whose kernels are here.
+
+        With `choice`, that plan or none.
+        """
+        tuned = None if choice else self.tuned(task, gpu)
+        plan = planning.plan(task, gpu, tuned.choice if tuned else choice, placements)
+        binaries = self._load(plan, gpu)
+        missing = [spec for spec in plan.kernels if spec not in binaries]
+        if not missing:
+            return plan, binaries
+        obstacle = "compilation is off"
+        if self.jit:
+            try:
+                return plan, binaries | self._compile(missing, task, gpu)
+            except compiler.CompilerMissing as error:
+                obstacle = str(error)
+        if choice is None and (present := self._best_present(task, gpu, placements)):
+            return present
+        command = advice.build_command(task, gpu.arch.name, self.path, _rank(choice, task, gpu))
+        raise KernelNotFound(
+            f"a kernel for {gpu.arch.name} is needed, and {obstacle}: {self._faults(plan, gpu)}"
+            f"{self._refresh_advice(gpu)}.\nTo build it, run this where the DSL is installed:\n  {command}"
+        )
+
+    def remember(self, request: Request) -> None:
+        """Records a request for `precompile --refresh`. One for more candidates stays."""
+        earlier = self.requests.get(request.task, request.gpu)
+        if earlier is None or earlier.candidates < request.candidates:
+            self.requests.put(request)
+
+    def _load(self, plan: Plan, gpu: Gpu) -> dict[KernelSpec, Binary]:
+        """Those of the plan's kernels that are here."""
+        binaries = {}
+        for spec in plan.kernels:
+            try:
+                binaries[spec] = self.entries.load(spec, gpu.arch.name)
+            except Unusable:
+                continue
+        return binaries
+
+    def _compile(self, specs: list[KernelSpec], task: Task, gpu: Gpu) -> dict[KernelSpec, Binary]:
+        binaries = {spec: compiler.compile_binary(spec, gpu.arch.name) for spec in specs}
+        try:
+            for spec, binary in binaries.items():
+                self.entries.save(spec, gpu.arch.name, binary)
+            self.remember(Request(task, gpu.arch.name, gpu.sm_count))
+        except (OSError, Unusable) as error:
+            if self.path not in _warned:
+                _warned.add(self.path)
+                message = f"cannot write to the registry {self.path} ({error}); the next process will compile again"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return binaries
+
+    def _best_present(self, task: Task, gpu: Gpu, placements: Placements) -> Resolved | None:
+        for choice in planning.choices(task, gpu):
+            if choice.kernel is None or self.entries.may_hold(choice.kernel, gpu.arch.name):
+                plan = planning.plan(task, gpu, choice, placements)
+                binaries = self._load(plan, gpu)
+                if len(binaries) == len(plan.kernels):
+                    return plan, binaries
+        return None
+
+    def _faults(self, plan: Plan, gpu: Gpu) -> str:
+        faults = {spec: self.entries.fault(spec, gpu.arch.name) for spec in plan.kernels}
+        return "; ".join(f"{spec.name} is {fault}" for spec, fault in faults.items() if fault)
+
+    def _refresh_advice(self, gpu: Gpu) -> str:
+        if not self.entries.has_stale(gpu.arch.name):
+            return ""
+        return f". The registry has stale entries, which `{advice.refresh_command(self.path)}` rebuilds"
+
+
+def _rank(choice: Choice | None, task: Task, gpu: Gpu) -> int:
+    """How many candidates must be built to reach this one."""
+    if choice is None:
+        return 1
+    return next((rank for rank, other in enumerate(planning.choices(task, gpu), 1) if other == choice), 1)
+
+
+def _default_path() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.environ.get("CUTE_KERNELS_REGISTRY") or os.path.join(cache, "cute-kernels")
+
+
+def _default_jit() -> bool:
+    return os.environ.get("CUTE_KERNELS_JIT", "").strip().lower() not in ("0", "false", "no", "off")

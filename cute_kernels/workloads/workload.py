@@ -1,0 +1,82 @@
+"""Workload files."""
+
+import json
+import os
+import textwrap
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from .fields import dtype_named, fields_of, fold, parse
+from .layers import Layer, layer_from_json, layer_to_json
+
+MAX_FILE_BYTES = 4 << 20
+_BUILT_IN = Path(__file__).parent
+
+
+class WorkloadError(ValueError):
+    """A workload cannot be read. The message names the file, the layer and the field."""
+
+
+class Workload:
+    """Layers in a model's order. `source` says where they came from."""
+
+    def __init__(self, layers: Iterable[Layer] = (), source: str = "") -> None:
+        self.layers = list(layers)
+        self.source = source
+
+    def __repr__(self) -> str:
+        return f"Workload({self.layers!r})"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `cute-kernels precompile`, one layer to a line. A failure leaves an earlier file whole."""
+        source = f'  "source": {json.dumps(self.source)},\n' if self.source else ""
+        layers = ",\n".join(f"    {json.dumps(layer_to_json(layer))}" for layer in self.layers)
+        target = Path(path).resolve()
+        private = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            private.write_text(f'{{\n{source}  "layers": [\n{layers}\n  ]\n}}\n', encoding="utf-8")
+            private.replace(target)
+        finally:
+            private.unlink(missing_ok=True)
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.json"))
+
+
+def load(name_or_path: str | os.PathLike[str], dtype: str | None = None) -> Workload:
+    """A built-in workload or a file. `dtype` serves the layers that name none."""
+    name = os.fspath(name_or_path)
+    dtype = None if dtype is None else dtype_named(dtype)
+    path = _BUILT_IN / f"{fold(name)}.json" if fold(name) in built_in_names() else Path(name)
+    try:
+        return _from_bytes(_read(path), dtype)
+    except ValueError as error:
+        raise WorkloadError(f"{name}: {textwrap.shorten(str(error), 600)}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError as error:
+        raise ValueError(f"no such file, and the built-in workloads are {', '.join(built_in_names())}") from error
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return content
+
+
+def _from_bytes(content: bytes, dtype: str | None) -> Workload:
+    fields = fields_of(parse(content), ("source", "layers"), ("layers",))
+    if not isinstance(fields["layers"], list) or not fields["layers"]:
+        raise ValueError("layers must be a list of at least one layer")
+    workload = Workload(source=str(fields.get("source", "")))
+    for number, data in enumerate(fields["layers"], 1):
+        try:
+            workload.layers.append(layer_from_json(data, dtype))
+        except ValueError as error:
+            raise ValueError(f"layer {number}: {error}") from error
+    return workload
