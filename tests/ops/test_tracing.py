@@ -1,0 +1,196 @@
+import functools
+import math
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS
+from cute_kernels.errors import UnsupportedProblem
+from cute_kernels.ops import tracing
+from cute_kernels.ops.pointwise import OPERATIONS
+from cute_kernels.ops.tracing import trace_epilogue
+
+EDGES = [0.0, -0.0, 0.25, 0.5, -0.5, 1.0, -1.0, 2.0, 3.0, -3.0, 6.0, -7.5, 25.0, -25.0, math.inf, -math.inf, math.nan]
+PRIMITIVES = {"normal_cdf": lambda x: torch.erfc(-x / math.sqrt(2)) / 2, "min": torch.minimum, "max": torch.maximum}
+
+
+def meaning(expr, y, *operands):
+    """What a tree means, in float64."""
+    if expr.op == "accumulator":
+        return y
+    if expr.op in ("operand", "constant"):
+        return operands[expr.leaf] if expr.op == "operand" else torch.full_like(y, expr.value)
+    args = [meaning(arg, y, *operands) for arg in expr.args]
+    if expr.op == "where":
+        return torch.where(args[0] != 0, *args[1:])
+    return (PRIMITIVES.get(expr.op) or getattr(torch, expr.op))(*args).double()
+
+
+def aliased_update(y, a):
+    before = y
+    y += a
+    y *= 2
+    return before, y.clone().relu_()
+
+
+def statement_in_place(y, a):
+    raw = y.clone()
+    F.leaky_relu(y, 0.25, True)
+    return raw, y
+
+
+UNARY = "neg abs exp expm1 exp2 log log1p log2 log10 sqrt rsqrt sin cos tanh erf sigmoid reciprocal square sign relu"
+BINARY = "add sub mul div true_divide pow minimum maximum min max clamp_min clamp_max"
+PREDICATES = "lt le gt ge eq ne logical_and logical_or logical_xor"
+MODULES = [
+    *(nn.ReLU(), nn.ReLU(inplace=True), nn.ReLU6(), nn.LeakyReLU(0.2), nn.ELU(0.5), nn.CELU(2.0), nn.SELU(), nn.GELU()),
+    *(nn.GELU("tanh"), nn.SiLU(inplace=True), nn.Mish(), nn.Softplus(2, 5), nn.LogSigmoid(), nn.Softsign(), nn.Tanh()),
+    *(nn.Sigmoid(), nn.Hardtanh(-1, 2), nn.Hardsigmoid(), nn.Hardswish(), nn.Hardshrink(), nn.Softshrink()),
+    *(nn.Tanhshrink(), nn.Threshold(1, -2), nn.Dropout().eval(), nn.Sequential(nn.Identity(), nn.SiLU(), nn.Tanh())),
+]
+FUNCTIONS = {
+    **{f"torch.{name}": lambda y, a, name=name: getattr(torch, name)(y) for name in UNARY.split()},
+    **{f"y.{name}": lambda y, a, name=name: getattr(y, name)() for name in UNARY.split()},
+    **{f"y.{name}_": lambda y, a, name=name: (getattr(y, name + "_")(), y)[1] for name in UNARY.split()},
+    **{f"torch.{name}": lambda y, a, name=name: getattr(torch, name)(y, a) for name in BINARY.split()},
+    **{f"y.{name}": lambda y, a, name=name: getattr(y, name)(a) for name in BINARY.split()},
+    **{f"y.{name}": lambda y, a, name=name: getattr(y, name)(a).to(y.dtype) for name in PREDICATES.split()},
+    **{f"y**{power}": lambda y, a, power=power: y**power for power in (0, 1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 1.5)},
+    **{repr(module): lambda y, a, module=module: module(y) for module in MODULES},
+    "operators": lambda y, a: (-y + 2) * (3 - a) / 4 - abs(+y) / a + 1 / y,
+    "power of a number": lambda y, a: 2**y,
+    "division by zero": lambda y, a: y / 0,
+    "alpha": lambda y, a: torch.add(y, a, alpha=2) - torch.sub(y, 3, alpha=2) * torch.rsub(y, a, alpha=3),
+    "addcmul": lambda y, a: (y.addcmul(a, y, value=2), torch.addcdiv(y, y, a)),
+    "where": lambda y, a: (torch.where(y > a, y, 0.5), y.where(y <= 0, a)),
+    "masks": lambda y, a: torch.where((y > 0) & ~(a >= 1) | ((y == a) ^ (a != 2)), y, a),
+    "sum of masks": lambda y, a: ((y > 0) + (a > 0)) * y + ((y > 0).float() + (a > 0)),
+    "masked_fill": lambda y, a: y.masked_fill(a.isnan() | y.isinf() | a.isfinite().logical_not(), -1.0),
+    "clamp": lambda y, a: (y.clamp(-1, 2), torch.clip(y, max=0.5)),
+    "clamp by tensors": lambda y, a: (y.clamp(a, a * 2), y.clamp(2, -1)),
+    "filled": lambda y, a: torch.maximum(y, torch.zeros_like(y)) + torch.ones_like(a) * torch.full_like(y, 2),
+    "ndtr": lambda y, a: torch.special.ndtr(y) + torch.special.expit(a),
+    "scalar tensor": lambda y, a: torch.tensor(2.0) * y / torch.sqrt(torch.tensor(4.0)),
+    "scalar tensor first": lambda y, a: (torch.tensor(2.0) - y, torch.tensor(2.0) / y),
+    "keywords": lambda y, a: torch.where(condition=y > 0, input=torch.mul(input=y, other=a), other=y.pow(exponent=2)),
+    "aliased update": aliased_update,
+    "statement in place": statement_in_place,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_tree_means_what_torch_computes_with_nan_and_infinity(name):
+    y, a = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=torch.float64)] * 2).T.contiguous()
+    expected = FUNCTIONS[name](y.clone(), a)
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for expr, wanted in zip(trace_epilogue(FUNCTIONS[name], 1), expected, strict=True):
+        torch.testing.assert_close(meaning(expr, y, a), wanted.double(), rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+def test_every_operation_in_the_table_is_exercised(monkeypatch):
+    used = set()
+    for name, lowering in OPERATIONS.items():
+        monkeypatch.setitem(OPERATIONS, name, lambda *a, _n=name, _f=lowering, **k: (used.add(_n), _f(*a, **k))[1])
+    tracing._trees.cache_clear()
+    for fn in (*FUNCTIONS.values(), lambda y, a: F.relu6(y).half().bfloat16()):
+        trace_epilogue(fn, 1)
+    assert used == set(OPERATIONS)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (lambda y, a: y**2, lambda y, a: y * y),
+        (lambda y, a: y.square() + a, lambda y, a: torch.add(a, y.pow(2.0))),
+        (lambda y, a: F.silu(y), lambda y, a: torch.sigmoid(y) * y),
+        (lambda y, a: y / 2 - 1, lambda y, a: -1 + 0.5 * y),
+        (lambda y, a: y * a.reciprocal(), lambda y, a: (1 / a) * y),
+        (lambda y, a: F.leaky_relu(y, 0.1), lambda y, a: torch.where(y > 0, y, 0.1 * y)),
+        (lambda y, a: nn.ReLU(inplace=True)(y + a), lambda y, a: y.add_(a).relu()),
+        (lambda y, a: y.float().tanh().type_as(y), lambda y, a: F.tanh(y) * 1.0),
+    ],
+)
+def test_two_spellings_share_a_tree(one, other):
+    assert trace_epilogue(one, 1) == trace_epilogue(other, 1)
+
+
+def test_named_activations_share_their_trees():
+    spelled = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": nn.GELU("tanh"), "silu": nn.SiLU()}
+    for name, activation in ACTIVATIONS.items():
+        assert trace_epilogue(spelled[name], 0) == (activation(ACCUMULATOR),)
+
+
+SLOPE = 0.0
+
+
+def reads_global(y):
+    return y * SLOPE
+
+
+def test_changed_constant_never_reuses_a_tree(monkeypatch):
+    settings, module, table = types.SimpleNamespace(), nn.LeakyReLU(), {}
+
+    def with_default(y, slope=None):
+        return y * slope
+
+    functions = [lambda y: y * slope, lambda y: reads_global(y), with_default, lambda y: y * settings.slope, module]
+    functions += [functools.partial(lambda held, y: y * held["slope"], table)]
+    seen = []
+    for slope in (0.1, 0.2, 0.0, -0.0, math.nan):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        with_default.__defaults__ = (slope,)
+        settings.slope = module.negative_slope = table["slope"] = slope
+        seen.append([trace_epilogue(fn, 0) for fn in functions])
+    assert all(len(set(trees)) == len(seen) for trees in zip(*seen))
+
+
+def test_warm_call_builds_no_tree():
+    first = trace_epilogue(lambda y, a: y + torch.sin(a * y) ** 2 / a, 1)
+    assert trace_epilogue(lambda y, a: y + torch.sin(a * y) ** 2 / a, 1) is first
+
+
+def assigns(y, a):
+    y[y < 0] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fn", "named"),
+    [
+        (lambda y, a: y - y.mean(), "mean"),
+        (lambda y, a: y / y.sum(dim=(1, 2), keepdim=True), "sum"),
+        (lambda y, a: torch.softmax(y, -1), "softmax"),
+        (lambda y, a: y @ a, "matmul"),
+        (lambda y, a: torch.cat([y, a]), "cat"),
+        (lambda y, a: y / y.max(), "max"),
+        (lambda y, a: torch.max(y, 1)[0], "max over a dimension"),
+        (lambda y, a: y if y > 0 else a, "branch on data"),
+        (lambda y, a: max(y, 0), "branch on data"),
+        (lambda y, a: y * a[None], "getitem"),
+        (lambda y, a: y / y.shape[1], "shape"),
+        (lambda y, a: math.sqrt(y), "math function"),
+        (lambda y, a: sum(y), "iteration"),
+        (lambda y, a: y // 2, "floordiv"),
+        (lambda y, a: torch.div(y, a, rounding_mode="floor"), "div with rounding_mode"),
+        (lambda y, a: y.to(torch.int32), "to with torch.int32"),
+        (lambda y, a: y & a, "and_ on anything but comparisons"),
+        (lambda y, a: F.dropout(y), "dropout in training"),
+        (lambda y, a: torch.add(y, 1, out=y), "add with these arguments"),
+        (lambda y, a: y * 1j, "mul with these arguments"),
+        (lambda y, a: y + a.mul_(2), "mul_ in place on an operand"),
+        (lambda y, a: y * torch.ones(4), "mul a captured tensor"),
+        (lambda y, a: nn.PReLU()(y), "prelu a captured tensor"),
+        (assigns, "setitem"),
+        (lambda y, a: y > 0, "floating-point"),
+        (lambda y, a: (y, y, y), "one or two"),
+        (lambda y, a: None, "one or two"),
+        (lambda y, a: functools.reduce(lambda x, _: x * x, range(100), y), "more than 200 terms"),
+        (lambda y, a: functools.reduce(lambda x, _: x + 1, range(10**9), y), "more than 1000 operations"),
+    ],
+)
+def test_refusal_names_the_operation(fn, named):
+    with pytest.raises(UnsupportedProblem, match=named):
+        trace_epilogue(fn, 1)
