@@ -1,6 +1,10 @@
 """The errors that users catch."""
 
 
+class InvalidProblem(RuntimeError, ValueError):
+    """The arguments do not fit together. Torch raises RuntimeError for these, so this is one too."""
+
+
 class UnsupportedProblem(RuntimeError):
     """The problem is valid, but cannot run on these kernels or on this device. The message gives the reason."""
 

@@ -3,7 +3,11 @@
 Every tuple lists the innermost dimension first: an activation is (C, W, H, D, N), and corners are (W, H, D).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+from .arithmetic import round_up
 
 ELEMENT_BYTES = {"uint8": 1, "uint16": 2, "uint32": 4, "float16": 2, "bfloat16": 2, "float32": 4, "tfloat32": 4}
 MAX_TRAVERSAL_STRIDE = 8
@@ -66,7 +70,7 @@ class TensorMap:
         """What the base address and the strides must be multiples of."""
         return 32 if self.interleave == 32 else 16
 
-    @property
+    @cached_property
     def span_bytes(self) -> int:
         """From the first byte of the tensor to just past its last."""
         outer = sum((extent - 1) * stride for extent, stride in zip(self.extents[1:], self.strides))
@@ -143,3 +147,47 @@ class Im2colMap(TensorMap):
         _require(1 <= self.channels <= 256, "channels per pixel must be 1 to 256", self.channels)
         _require(1 <= self.pixels <= 1024, "pixels per load must be 1 to 1024", self.pixels)
         self._check_row(self.channels)
+
+
+def row_swizzle(element: str, row_elements: int) -> int:
+    """The swizzle that spreads rows of this length over all banks. Rows of 16 bytes need none."""
+    row = row_elements * ELEMENT_BYTES[element]
+    return row if row > 16 else 0
+
+
+def legal_strides(element: str, extents: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Byte strides for dimensions 1 and up. An extent of 1 may have any stride in torch, but not in a tensor map."""
+    size = ELEMENT_BYTES[element]
+    legal, covered = [], extents[0] * size
+    for extent, stride in zip(extents[1:], strides[1:]):
+        legal.append(stride * size if extent > 1 else round_up(covered, 16))
+        covered = max(covered, extent * legal[-1])
+    return tuple(legal)
+
+
+def is_addressable(element: str, extents: Sequence[int], strides: Sequence[int], alignment: int) -> bool:
+    """Whether a map can describe the tensor where it lies. Nothing vouches for zero or overlapping strides."""
+    size = ELEMENT_BYTES[element]
+    if alignment % 16 or (extents[0] > 1 and strides[0] != 1):
+        return False
+    covered = extents[0]
+    for stride, extent in sorted(pair for pair in zip(strides[1:], extents[1:]) if pair[1] > 1):
+        if stride < covered or stride * size % 16 or stride * size >= 2**40:
+            return False
+        covered = stride * (extent - 1) + covered
+    return True
+
+
+def tiled_map(
+    element: str, extents: Sequence[int], strides: Sequence[int], box: tuple[int, int], driver_type: str | None = None
+) -> TiledMap:
+    """A map whose boxes cover `box` of the first two dimensions, and one of each other. Strides are in elements."""
+    return TiledMap(
+        element=element,
+        driver_type=driver_type,
+        extents=tuple(extents),
+        strides=legal_strides(element, extents, strides),
+        element_strides=(1,) * len(extents),
+        box=box + (1,) * (len(extents) - 2),
+        swizzle=row_swizzle(element, box[0]),
+    )
