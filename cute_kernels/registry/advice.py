@@ -13,14 +13,14 @@ from ..tasks import Forward, Product, Task
 
 def build_command(task: Task, arch: str, registry: Path, candidates: int = 1) -> str:
     more = ["--candidates", str(candidates)] if candidates > 1 else []
-    return _precompile([*_task_options(task), *more, "--arch", arch], registry)
+    return precompile_command([*_task_options(task), *more, "--arch", arch], registry)
 
 
 def refresh_command(registry: Path) -> str:
-    return _precompile(["--refresh"], registry)
+    return precompile_command(["--refresh"], registry)
 
 
-def _precompile(options: list[str], registry: Path) -> str:
+def precompile_command(options: list[str], registry: Path) -> str:
     return shlex.join(["cute-kernels", "precompile", *options, "--registry", str(registry)])
 
 
@@ -28,13 +28,13 @@ def _task_options(task: Task) -> list[str]:
     """The readable options where they describe the task exactly, or else its JSON."""
     if isinstance(task, Product) and task.problem.epilogue is None and isinstance(task.problem.residual, bool):
         if task == Forward(task.problem):
-            return [*_problem_options(task.problem)]
+            return [*problem_options(task.problem)]
         if task in training_tasks(task.problem):
-            return [*_problem_options(task.problem), "--backward"]
+            return [*problem_options(task.problem), "--backward"]
     return ["--task", json.dumps(to_json(task), separators=(",", ":"))]
 
 
-def _problem_options(problem: Problem) -> Iterator[str]:
+def problem_options(problem: Problem) -> Iterator[str]:
     op = "linear" if not isinstance(problem, ConvProblem) else "conv_transpose" if problem.transposed else "conv"
     yield from ("--op", op, "--input", _listed(problem.input), "--weight", _listed(problem.weight))
     if isinstance(problem, ConvProblem):

@@ -6,18 +6,20 @@ import threading
 
 from ..spec import Binary, KernelSpec
 
+MISSING = "the compiler, nvidia-cutlass-dsl, is not installed or cannot be imported"
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class CompilerMissing(RuntimeError):
-    pass
+def is_installed() -> bool:
+    """Imports the DSL, so ask only when there is something to compile."""
+    try:
+        importlib.import_module("cutlass.cute")
+    except ImportError:
+        return False
+    return True
 
 
 def compile_binary(spec: KernelSpec, arch: str) -> Binary:
-    try:
-        importlib.import_module("cutlass.cute")
-    except ImportError as error:
-        raise CompilerMissing(f"nvidia-cutlass-dsl cannot be imported ({error})") from error
     with _ONE_AT_A_TIME:
         return _compile(spec, arch)
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,9 +85,9 @@ class Registry:
         reason = self._faults(preferred, gpu)
         if not reason:
             return Lookup(True, preferred, tuned=tuned)
-        if present := self._best_present(task, gpu, None):
+        if present := next(self._present(task, gpu), None):
             return Lookup(True, present[0], f"stands in for the preferred plan: {reason}")
-        return Lookup(False, preferred, reason + self._refresh_advice(gpu))
+        return Lookup(False, preferred, reason)
 
     def tuned(self, task: Task, gpu: Gpu) -> Tuned | None:
         """What tuning chose for this task on such a GPU, unless the choice is no longer legal."""
@@ -110,19 +110,22 @@ class Registry:
         missing = [spec for spec in plan.kernels if spec not in binaries]
         if not missing:
             return plan, binaries
-        obstacle = "compilation is off"
-        if self.jit:
-            try:
-                return plan, binaries | self._compile(missing, task, gpu)
-            except compiler.CompilerMissing as error:
-                obstacle = str(error)
-        if choice is None and (present := self._best_present(task, gpu, placements)):
+        if self.jit and compiler.is_installed():
+            return plan, binaries | self._compile(missing, task, gpu)
+        if choice is None and (present := next(self._present(task, gpu, placements), None)):
             return present
+        obstacle = compiler.MISSING if self.jit else "compilation is off"
         command = advice.build_command(task, gpu.arch.name, self.path, _rank(choice, task, gpu))
         raise KernelNotFound(
             f"a kernel for {gpu.arch.name} is needed, and {obstacle}: {self._faults(plan, gpu)}"
             f"{self._refresh_advice(gpu)}.\nTo build it, run this where the DSL is installed:\n  {command}"
         )
+
+    def runnable(self, task: Task, gpu: Gpu) -> Iterator[Choice]:
+        """The choices that `resolve` can serve, best first."""
+        if self.jit and compiler.is_installed():
+            return planning.choices(task, gpu)
+        return (plan.choice for plan, _ in self._present(task, gpu))
 
     def remember(self, request: Request) -> None:
         """Records a request for `precompile --refresh`. One for more candidates stays."""
@@ -153,14 +156,14 @@ class Registry:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return binaries
 
-    def _best_present(self, task: Task, gpu: Gpu, placements: Placements) -> Resolved | None:
+    def _present(self, task: Task, gpu: Gpu, placements: Placements = None) -> Iterator[Resolved]:
+        """The plans whose kernels are all here, best first."""
         for choice in planning.choices(task, gpu):
             if choice.kernel is None or self.entries.may_hold(choice.kernel, gpu.arch.name):
                 plan = planning.plan(task, gpu, choice, placements)
                 binaries = self._load(plan, gpu)
                 if len(binaries) == len(plan.kernels):
-                    return plan, binaries
-        return None
+                    yield plan, binaries
 
     def _faults(self, plan: Plan, gpu: Gpu) -> str:
         faults = {spec: self.entries.fault(spec, gpu.arch.name) for spec in plan.kernels}

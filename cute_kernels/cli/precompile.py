@@ -1,0 +1,81 @@
+"""`cute-kernels precompile`."""
+
+import time
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from ..registry import Registry, Request, build
+from ..registry.files import Unusable
+from .output import BadInput, Failure, complain, console, counted, describe_task, say, writing_to
+from .selection import Jobs, Selection, parse_task, with_selection
+
+
+@with_selection
+def precompile(
+    selection: Selection,
+    jobs: Jobs = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Build all that the registry was built for before.")
+    ] = False,
+    candidates: Annotated[int, typer.Option(min=1, metavar="N", help="Build each layer's N best plans, for tune.")] = 1,
+    task: Annotated[
+        str | None, typer.Option(metavar="JSON", help="One task, as a KernelNotFound error gives it.")
+    ] = None,
+) -> None:
+    """Compile the kernels that workloads need. This takes no GPU."""
+    registry = selection.registry
+    requests = selection.requests(selection.workload_groups(required=not (refresh or task)), candidates)
+    if task:
+        requests += [Request(parse_task(task), gpu.arch.name, gpu.sm_count, candidates) for gpu in selection.gpus]
+    unusable = _report_unusable_records(registry) if refresh else 0
+    if refresh:
+        requests += build.recorded_requests(registry)
+    if not requests and not unusable:
+        raise BadInput(f"the registry {registry.path} has no records to refresh from; name a workload")
+    if not build_and_report(registry, requests, jobs) or unusable:
+        raise typer.Exit(1)
+
+
+def build_and_report(registry: Registry, requests: list[Request], jobs: int | None) -> bool:
+    """Returns whether every request now has its kernels."""
+    started = time.monotonic()
+    screen = console(stderr=True)
+    columns = ("Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with (
+        writing_to(registry),
+        Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar,
+    ):
+        row = bar.add_task("", total=None)
+        try:
+            report = build.precompile(
+                registry, requests, jobs, lambda done, of: bar.update(row, completed=done, total=of)
+            )
+        except build.BuildError as error:
+            raise Failure(str(error)) from error
+
+    for request, reason in report.refused.items():
+        complain(f"refused: {describe_task(request.task)} on {request.arch}: {reason}")
+    for kernel, reason in report.failed.items():
+        complain(f"failed: {kernel.spec.name} for {kernel.arch}: {reason}")
+    present = len(report.needed) - len(report.compiled) - len(report.failed)
+    say(
+        f"Compiled {_kernels(report.compiled)} in {time.monotonic() - started:.1f} s; "
+        f"{present} already present{f', {len(report.failed)} failed' if report.failed else ''}."
+    )
+    archs = ", ".join(dict.fromkeys(request.arch for request in requests))
+    say(f"Needed for {archs}: {_kernels(report.needed)}. Registry: {registry.path}")
+    return not (report.refused or report.failed)
+
+
+def _kernels(kernels: list[build.Kernel]) -> str:
+    return f"{counted(len(kernels), 'kernel')} ({sum(kernel.spec.family == 'gemm' for kernel in kernels)} GEMM)"
+
+
+def _report_unusable_records(registry: Registry) -> int:
+    records = (*registry.requests.scan(), *registry.tunings.scan())
+    faults = [f"skipped: {path} is {found}" for path, found in records if isinstance(found, Unusable)]
+    for fault in faults:
+        complain(fault)
+    return len(faults)

@@ -1,0 +1,190 @@
+"""The options that say which problems a command is about, for which GPUs, and in which registry."""
+
+import ctypes
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import workloads
+from ..architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
+from ..errors import UnsupportedProblem
+from ..gradients import training_tasks
+from ..registry import Registry, Request
+from ..stored import from_json
+from ..tasks import Forward, Task
+from ..workloads.fields import dtype_named, parse
+from ..workloads.layers import DEFAULT_DTYPE, OPS, Layer, layer_from_json
+from .output import BadInput, complain
+
+RegistryPath = Annotated[
+    Path | None,
+    typer.Option("--registry", metavar="DIR", help="Default: CUTE_KERNELS_REGISTRY, or else the user's cache folder."),
+]
+Jobs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Compiler processes. Default: one for each core.")]
+
+
+def _inline(*names: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="One layer, without a file")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The layers of one workload, for one GPU and one default type."""
+
+    name: str
+    gpu: Gpu
+    layers: list[Layer]
+
+
+@dataclass
+class Selection:
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="WORKLOAD...", help=f"A JSON file, or one of {', '.join(workloads.built_in_names())}."),
+    ] = None
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="A", help=f"{', '.join(ARCHITECTURES)}. Repeatable. Default: the GPU's, or {DEFAULT_ARCHITECTURE}."
+        ),
+    ] = None
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="T", help="bfloat16 (default), float16 or float32, for layers that name none. Repeatable."
+        ),
+    ] = None
+    backward: Annotated[bool, typer.Option("--backward", help="Also all that a training step runs.")] = False
+    registry_path: RegistryPath = None
+    op: Annotated[str | None, _inline("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = None
+    input: Annotated[str | None, _inline(metavar="SHAPE", help="In torch's order, such as 128,64,56,56.")] = None
+    weight: Annotated[str | None, _inline(metavar="SHAPE", help="In torch's order, such as 64,64,3,3.")] = None
+    stride: Annotated[str | None, _inline(metavar="N,..", help="One value, or one for each axis.")] = None
+    padding: Annotated[str | None, _inline(metavar="N,..", help="Likewise; also before:after, same or valid.")] = None
+    dilation: Annotated[str | None, _inline(metavar="N,..", help="One value, or one for each axis.")] = None
+    output_padding: Annotated[str | None, _inline(metavar="N,..", help="For conv_transpose.")] = None
+    groups: Annotated[int | None, _inline(metavar="N", help="Default: 1.")] = None
+    bias: Annotated[bool, _inline("--bias", help="Add a bias.")] = False
+    residual: Annotated[bool, _inline("--residual", help="Add a tensor of the result's shape.")] = False
+    activation: Annotated[str | None, _inline(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")] = None
+    memory_format: Annotated[str | None, _inline(metavar="NAME", help="channels_last (default) or contiguous.")] = None
+
+    @functools.cached_property
+    def registry(self) -> Registry:
+        return open_registry(self.registry_path)
+
+    @functools.cached_property
+    def gpus(self) -> list[Gpu]:
+        """This machine's GPU stands for its architecture, since plans depend on the number of SMs."""
+        local = local_gpu()
+        if not self.arch:
+            return [local or Gpu.named(DEFAULT_ARCHITECTURE)]
+        try:
+            named = dict.fromkeys(Gpu.named(name.strip()) for given in self.arch for name in given.split(","))
+        except ValueError as error:
+            raise BadInput(f"--arch: {error}") from error
+        return [local if local and local.arch == gpu.arch else gpu for gpu in named]
+
+    def workload_groups(self, required: bool = True) -> list[Group]:
+        """Reads every file first, so that bad input stops a command before it does anything."""
+        try:
+            names = [name for given in self.dtype or [DEFAULT_DTYPE] for name in given.split(",")]
+            dtypes = dict.fromkeys(map(dtype_named, names))
+            read = [(name, workloads.load(name, dtype).layers) for name in self.names or () for dtype in dtypes]
+            if fields := self._inline_fields():
+                read += [("command line", [layer_from_json(fields, dtype)]) for dtype in dtypes]
+        except ValueError as error:
+            raise BadInput(str(error)) from error
+        if required and not read:
+            raise BadInput(
+                f"name a workload file or one of {', '.join(workloads.built_in_names())}; "
+                "or give one layer with --op, --input and --weight"
+            )
+        return [Group(name, gpu, layers) for gpu in self.gpus for name, layers in read]
+
+    def tasks(self, layer: Layer) -> list[Task]:
+        """The plain forward pass comes first."""
+        return list(dict.fromkeys([Forward(layer.problem), *(training_tasks(layer.problem) if self.backward else ())]))
+
+    def requests(self, groups: list[Group], candidates: int = 1) -> list[Request]:
+        return [
+            Request(task, group.gpu.arch.name, group.gpu.sm_count, candidates)
+            for group in groups
+            for layer in group.layers
+            for task in self.tasks(layer)
+        ]
+
+    def _inline_fields(self) -> dict[str, Any]:
+        lists = ("input", "weight", "stride", "padding", "dilation", "output_padding")
+        fields = {name: getattr(self, name) for name in (*lists, "op", "groups", "activation", "memory_format")}
+        fields |= {"bias": self.bias or None, "residual": self.residual or None}
+        given = {name: value for name, value in fields.items() if value is not None}
+        if given and not given.keys() >= {"op", "input", "weight"}:
+            raise ValueError("a layer on the command line needs all of --op, --input and --weight")
+        return {name: _numbers(name, value) if name in lists else value for name, value in given.items()}
+
+
+def with_selection(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer a command whose first parameter, a Selection, is spread into its options."""
+    shared = inspect.signature(Selection).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def spread(**options: Any) -> None:
+        command(Selection(**{name: options.pop(name) for name in shared}), **options)
+
+    spread.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    return spread
+
+
+def open_registry(path: Path | None) -> Registry:
+    registry = Registry(path)
+    if os.path.isfile(registry.path):
+        raise BadInput(f"the registry {registry.path} is a file, not a folder")
+    return registry
+
+
+def local_gpu() -> Gpu | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # torch takes seconds to import, so first see whether there is a driver at all
+    except OSError:
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    properties = torch.cuda.get_device_properties()
+    try:
+        return Gpu.with_capability((properties.major, properties.minor), properties.multi_processor_count)
+    except UnsupportedProblem as error:
+        complain(f"note: {error}")
+        return None
+
+
+def parse_task(text: str) -> Task:
+    try:
+        task = from_json(parse(text))
+        if not isinstance(task, Task):
+            raise ValueError("this is not a task")
+        _ = hash(task), [tensor.nbytes for tensor in (*task.inputs, *task.outputs)]
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise BadInput(f"--task takes the JSON that a KernelNotFound error gives: {error}") from error
+    return task
+
+
+def _numbers(field: str, text: str) -> Any:
+    if field == "padding" and text.strip().isalpha():
+        return text
+    items = text.strip("[]() ").lower().replace("x", ",").split(",")
+    try:
+        return [[*map(int, item.split(":"))] if ":" in item else int(item) for item in items]
+    except ValueError:
+        raise ValueError(
+            f"--{field.replace('_', '-')} must be whole numbers with commas between, not {text!r}"
+        ) from None
