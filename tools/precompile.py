@@ -1,4 +1,4 @@
-"""Precompiles workloads into a registry: `python tools/precompile.py resnet50` is `cute-kernels precompile resnet50`."""
+"""`python tools/precompile.py resnet50` is `cute-kernels precompile resnet50`."""
 
 import sys
 

@@ -46,7 +46,7 @@ class Group:
 class Selection:
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="WORKLOAD...", help=f"A JSON file, or one of {', '.join(workloads.built_in_names())}."),
+        typer.Argument(metavar="WORKLOAD", help=f"A JSON file, or one of {', '.join(workloads.built_in_names())}."),
     ] = None
     arch: Annotated[
         list[str] | None,
