@@ -21,13 +21,25 @@ class _Object(dict[str, Any]):
 
 def parse(content: bytes | str) -> Any:
     try:
-        return json.loads(content, object_pairs_hook=_Object)
+        return json.loads(content, object_pairs_hook=_Object, parse_float=_number)
     except UnicodeDecodeError as error:
         raise ValueError(f"is not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8") from error
     except RecursionError as error:
         raise ValueError("is nested too deeply") from error
-    except ValueError as error:
-        raise ValueError(f"is not valid JSON: {error}") from error
+    except json.JSONDecodeError as error:
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+        raise ValueError(
+            f"is not valid JSON at line {error.lineno}, column {error.colno}, near {near!r}: {error.msg}. "
+            "JSON has no comments and no trailing commas"
+            if near
+            else "is empty"
+        ) from error
+
+
+def _number(text: str) -> int | float:
+    """Some writers give 3 as 3.0. Only a float can hold -0."""
+    value = float(text)
+    return int(value) if value.is_integer() and not text.startswith("-") else value
 
 
 def fold(name: str) -> str:

@@ -72,7 +72,7 @@ def test_resnet50_is_the_transformers_model_with_batch_norm_folded():
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.upper().encode(),
-        json.dumps({"layers": [{**CONV, "padding": 1, "stride": 1, "dilation": [1], "residual": None}]}).encode(),
+        json.dumps({"layers": [{**CONV, "padding": 1, "stride": 1.0, "dilation": [1], "residual": None}]}).encode(),
         json.dumps(
             {"layers": [{**CONV, "padding": "Same", "dtype": "BF16", "memory_format": "Channels-Last"}]}
         ).encode(),
@@ -159,7 +159,8 @@ def test_a_bad_layer_gives_the_file_the_layer_and_the_field(path, change, messag
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "is not valid JSON"),
+        (b"", "is empty"),
+        (b'{"layers": [1,\n]}', "is not valid JSON at line"),
         (CLEAN[:-9].encode(), "is not valid JSON"),
         (CLEAN.encode("cp1252"), "is not UTF-8 or UTF-16 text"),
         (b"[" * 100_000, "is nested too deeply"),
