@@ -9,7 +9,7 @@ import typer
 
 from ..registry import Registry, advice, files
 from ..registry.entries import Entry
-from ..registry.files import State, Unusable
+from ..registry.files import State
 from .output import BadInput, console, counted, say, table, writing_to
 from .selection import RegistryPath, open_registry
 
@@ -30,14 +30,14 @@ def verify(registry_path: RegistryPath = None) -> None:
     """Check every kernel and record against its checksums. Stale ones are sound, and pass."""
     registry = _existing(registry_path)
     entries = list(registry.entries)
-    records = (*registry.requests.scan(), *registry.tunings.scan())
+    records = registry.unusable_records()
     faults = [(entry.path, entry.state, entry.detail) for entry in entries]
-    faults += [(path, found.state, str(found)) for path, found in records if isinstance(found, Unusable)]
+    faults += [(path, found.state, str(found)) for path, found in records.items()]
     faults = [fault for fault in faults if fault[1] not in (State.OK, State.STALE)]
     for path, _, detail in faults:
         say(f"{path.relative_to(registry.path)} is {detail}")
     _summarise(registry, entries)
-    if any(path.parent.parent == registry.path and state is State.DAMAGED for path, state, _ in faults):
+    if any(fault.state is State.DAMAGED for fault in records.values()):
         say("A damaged record is ignored. Precompile or tune its workload again to replace it, or delete the file.")
     if faults:
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ..registry import Registry, Request, build
-from ..registry.files import Unusable
+from ..registry.files import State
 from .output import BadInput, Failure, complain, console, counted, describe_task, say, writing_to
 from .selection import Jobs, Selection, parse_task, with_selection
 
@@ -29,7 +29,7 @@ def precompile(
     requests = selection.requests(selection.workload_groups(required=not (refresh or task)), candidates)
     if task:
         requests += [Request(parse_task(task), gpu.arch.name, gpu.sm_count, candidates) for gpu in selection.gpus]
-    unusable = _report_unusable_records(registry) if refresh else 0
+    unusable = refresh and _report_unusable_records(registry)
     if refresh:
         requests += build.recorded_requests(registry)
     if not requests and not unusable:
@@ -73,9 +73,9 @@ def _kernels(kernels: list[build.Kernel]) -> str:
     return f"{counted(len(kernels), 'kernel')} ({sum(kernel.spec.family == 'gemm' for kernel in kernels)} GEMM)"
 
 
-def _report_unusable_records(registry: Registry) -> int:
-    records = (*registry.requests.scan(), *registry.tunings.scan())
-    faults = [f"skipped: {path} is {found}" for path, found in records if isinstance(found, Unusable)]
-    for fault in faults:
-        complain(fault)
-    return len(faults)
+def _report_unusable_records(registry: Registry) -> bool:
+    """Returns whether any is at fault. One that merely describes what this version no longer has is not."""
+    faults = registry.unusable_records()
+    for path, fault in faults.items():
+        complain(f"skipped: {path} is {fault}")
+    return any(fault.state is not State.STALE for fault in faults.values())

@@ -85,7 +85,10 @@ class Entries:
         with files.staging(self.root) as private:
             _write(private / "new", spec, arch, binary)
             folder.parent.mkdir(parents=True, exist_ok=True)
-            if os.path.lexists(folder) and _inspect(folder).state is State.DAMAGED:
+            present = _inspect(folder) if os.path.lexists(folder) else Entry(folder, State.MISSING)
+            if present.state in (State.NEWER, State.UNREADABLE):
+                raise Unusable(present.state, f"{folder} is {present.detail}")
+            if present.state is State.DAMAGED:
                 with suppress(FileNotFoundError):  # another writer is mending it too
                     folder.rename(private / "damaged")
             try:

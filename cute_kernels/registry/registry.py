@@ -133,6 +133,10 @@ class Registry:
         if earlier is None or earlier.candidates < request.candidates:
             self.requests.put(request)
 
+    def unusable_records(self) -> dict[Path, Unusable]:
+        records = (*self.requests.scan(), *self.tunings.scan())
+        return {path: found for path, found in records if isinstance(found, Unusable)}
+
     def _load(self, plan: Plan, gpu: Gpu) -> dict[KernelSpec, Binary]:
         """Those of the plan's kernels that are here."""
         binaries = {}

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from ..epilogue import Expr
 from ..problems import ConvProblem, Problem
-from ..tasks import Forward, InputGradient, Product
+from ..tasks import Forward, InputGradient, WeightGradient
 from ..tensor_type import TensorType, dense_strides
+
+ProductTask = Forward | InputGradient | WeightGradient
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -22,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _RENAMED = {"min": torch.minimum, "max": torch.maximum, "normal_cdf": torch.special.ndtr}
 
 
-def torch_equivalent(task: Product, inputs: Sequence[Tensor]) -> list[Tensor]:
+def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The task's outputs from the eager calls that a user would write. A custom epilogue runs node by node."""
     if not isinstance(task, Forward):
         return [_gradient(task, *inputs)]
@@ -38,7 +41,7 @@ def torch_equivalent(task: Product, inputs: Sequence[Tensor]) -> list[Tensor]:
     return results + [y] * task.keep_preactivation
 
 
-def integer_reference(task: Product, inputs: Sequence[Tensor]) -> list[Tensor]:
+def integer_reference(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The task's outputs in float32, for small whole numbers as input and weight.
 
     Their product is whole too, so rounding it removes the error of a Winograd or FFT convolution.
@@ -53,7 +56,8 @@ def integer_reference(task: Product, inputs: Sequence[Tensor]) -> list[Tensor]:
 @contextmanager
 def torch_settings(autotune: bool = True, float32: str = "tf32") -> Iterator[None]:
     """By default torch at its best: cuDNN times its algorithms, and float32 goes through TF32 as ours does."""
-    cudnn, conv, matmul = torch.backends.cudnn, torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    conv, matmul = cudnn.conv, torch.backends.cuda.matmul
     earlier = cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision
     cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = autotune, float32, float32
     try:
@@ -62,7 +66,7 @@ def torch_settings(autotune: bool = True, float32: str = "tf32") -> Iterator[Non
         cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = earlier
 
 
-def empty_like_task(task: Product, tensor: TensorType, device: torch.device) -> Tensor:
+def empty_like_task(task: ProductTask, tensor: TensorType, device: torch.device) -> Tensor:
     """Dense in the task's memory format."""
     channels_last = task.channels_last and len(tensor.shape) == len(task.problem.input)
     strides = dense_strides(tensor.shape, channels_last)
@@ -77,7 +81,7 @@ def _forward(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | Non
     return torch.convolution(_pad_unevenly(problem, input, 1), weight, bias, *_geometry(problem))
 
 
-def _gradient(task: Product, gradient: Tensor, other: Tensor) -> Tensor:
+def _gradient(task: ProductTask, gradient: Tensor, other: Tensor) -> Tensor:
     problem, of_input = task.problem, isinstance(task, InputGradient)
     if not isinstance(problem, ConvProblem):
         if of_input:
@@ -117,8 +121,8 @@ def _evaluate(expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor]
             return y if expr.op == "accumulator" else operands[expr.leaf]
         args = [values[arg] if arg in values else values.setdefault(arg, compute(arg)) for arg in expr.args]
         if expr.op == "where":
-            condition, *branches = map(on_device, args)
-            return torch.where(condition != 0, *branches)
+            condition, if_true, if_false = map(on_device, args)
+            return torch.where(condition != 0, if_true, if_false)
         result = (_RENAMED.get(expr.op) or getattr(torch, expr.op))(*args)
         return result.to(y.dtype) if result.dtype == torch.bool else result
 

@@ -10,12 +10,12 @@ import torch
 
 from ..planning.plans import Choice
 from ..registry import Registry, Tuned
-from ..tasks import Product, Task
+from ..tasks import Task
 from .binding import bind
 from .cache import forget_plans
 from .driver import active_driver
 from .timing import Contender, Timer
-from .torch_equivalent import empty_like_task, integer_reference, torch_equivalent, torch_settings
+from .torch_equivalent import ProductTask, empty_like_task, integer_reference, torch_equivalent, torch_settings
 
 _FLOAT32_EPILOGUE_ERROR = 2**-16  # relative; both sides approximate functions such as exp and sin
 
@@ -29,14 +29,14 @@ class Outcome:
 
 def tune_task(task: Task, registry: Registry, timer: Timer, candidates: int) -> Outcome:
     """Checks and times the best candidates that the registry can serve, and stores the fastest right one."""
-    if not isinstance(task, Product) or not task.macs:
+    if not isinstance(task, ProductTask) or not task.macs:
         raise ValueError("only a convolution or a linear with something to multiply has plans to choose from")
     device = timer.clock.device
     gpu = active_driver().describe(device)
     inputs = [empty_like_task(task, tensor, device) for tensor in task.inputs]
     # With nothing runnable, binding the default plan raises the error that says what to build.
-    choices = [*islice(registry.runnable(task, gpu), candidates)] or [None]
-    plans = [bind(task, inputs, choice=choice, registry=registry) for choice in choices]
+    choices: list[Choice | None] = [*islice(registry.runnable(task, gpu), candidates)]
+    plans = [bind(task, inputs, choice=choice, registry=registry) for choice in choices or [None]]
 
     generator = torch.Generator(device).manual_seed(0)
     for tensor in inputs:
@@ -59,7 +59,9 @@ def tune_task(task: Task, registry: Registry, timer: Timer, candidates: int) -> 
     return Outcome(tuned, ours, wrong)
 
 
-def fill_for_timing(task: Product, inputs: Sequence[torch.Tensor], generator: torch.Generator | None = None) -> None:
+def fill_for_timing(
+    task: ProductTask, inputs: Sequence[torch.Tensor], generator: torch.Generator | None = None
+) -> None:
     """Normal values that give results of about unit size. Zeros and small integers draw less power, and run faster."""
     terms = max(1, task.macs // max(1, prod(task.outputs[0].shape)))
     for position, tensor in enumerate(inputs):
