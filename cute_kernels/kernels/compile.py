@@ -2,7 +2,7 @@
 
 A spec's `family` names a module here that provides:
 
-- `kernel(spec, arguments)`, a `cute.kernel`;
+- `kernel(spec, arguments)`, a `cute.kernel`, which calls `keep_parameters` unless it reads every argument;
 - `example_arguments(spec)`: arguments of the form that planning gives, with `example_pointer` for each pointer;
 - optionally `with_atoms(spec, arguments)`, which adds the TMA copy atoms. Only traced host code can build those.
 """
@@ -12,7 +12,6 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import cutlass
@@ -20,6 +19,7 @@ import cutlass.cute as cute
 
 from ..layouts.arithmetic import Wide
 from ..spec import Binary, KernelSpec
+from .types import leaves
 
 _PARAMETER = re.compile(r"\.param\s+(?:\.align \d+\s+)?\.[a-z](\d+)\b[^,\[]*(?:\[(\d+)\])?")
 _TRACING = threading.Lock()  # the DSL keeps its tracing state in globals
@@ -33,7 +33,7 @@ def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
     def trace(arguments: Any, grid: cutlass.Int32) -> None:
         if cutlass.const_expr(hasattr(family, "with_atoms")):
             arguments = family.with_atoms(spec, arguments)
-        expected.extend(_parameter_bytes(arguments))
+        expected.extend(map(_parameter_bytes, leaves(arguments)))
         # The grid is dynamic, or block indices would fold to constants. A fixed register count at entry, which
         # min_blocks_per_mp gives, is what lets setmaxnreg work.
         family.kernel(spec, arguments).launch(
@@ -65,14 +65,10 @@ def _typed(arguments: Any) -> Any:
     return getattr(arguments, "_make", tuple)(map(_typed, arguments))
 
 
-def _parameter_bytes(arguments: Any) -> Iterator[int]:
-    if isinstance(arguments, tuple):
-        for item in arguments:
-            yield from _parameter_bytes(item)
-    elif isinstance(arguments, cute.CopyAtom):
-        yield 128
-    elif arguments is not None:
-        yield 4 if isinstance(arguments, cutlass.Int32) else 8
+def _parameter_bytes(argument: Any) -> int:
+    if isinstance(argument, cute.CopyAtom):
+        return 128
+    return 4 if isinstance(argument, cutlass.Int32) else 8
 
 
 def _read_entry(ptx: str) -> tuple[str, tuple[int, ...]]:
