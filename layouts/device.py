@@ -5,6 +5,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32, Uint64
 
 from .arithmetic import Index, choose, multiply_shift
+from .bias import BiasView
+from .im2col import ImageBounds
 from .linear import LinearView
 
 
@@ -26,3 +28,24 @@ def linear_layout(view: LinearView) -> cute.Layout:
 
 def linear_offset(view: LinearView, index: Index) -> Index:
     return linear_layout(view)(view.coordinate(index))
+
+
+def bias_offset(view: BiasView, row: Index, channel: Index, group: Index) -> Index:
+    unbounded = Int32(2**31 - 1)
+    layout = cute.make_layout((unbounded, unbounded, unbounded), stride=view.strides)
+    return layout(view.coordinate(row, channel, group))
+
+
+def image_layout(bounds: ImageBounds) -> cute.Layout:
+    """Takes what `bounds.locate` gives to a 64-bit offset in elements."""
+    return cute.make_layout(bounds.extents, stride=(1, *bounds.strides))
+
+
+def tiled_box(origin: tuple[Index, ...], rows: int, columns: int) -> cute.Tensor:
+    """The tensor-map coordinates of a (rows, columns) box whose columns run along dimension 0."""
+    return cute.make_tensor(origin, cute.make_layout((rows, columns), stride=(cute.E(1), cute.E(0))))
+
+
+def im2col_box(coordinate: tuple[Index, ...], pixels: int, channels: int) -> cute.Tensor:
+    """The same for `Im2colView.coordinate`. Only the first pixel is named: TMA itself wraps rows and images."""
+    return cute.make_tensor(coordinate, cute.make_layout((pixels, channels), stride=(cute.E([1, 0]), cute.E(0))))

@@ -1,6 +1,16 @@
-"""The im2col view: from a GEMM's (pixel, k) to a place in an image."""
+"""The im2col view: from a GEMM's (pixel, k) to a place in an image.
 
+Row `pixel` of the im2col matrix counts (image, d, h, w) over the outputs. Column `k` counts (tap, channel), with the
+channels padded to the K step so that no step straddles two taps. Per-axis tuples here are innermost first, as TMA's are.
+"""
+
+from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
+
+from .arithmetic import Index, Wide, choose
+from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
+from .tensor_map import MAX_TRAVERSAL_STRIDE, Im2colMap, corner_range, legal_strides, offset_range, row_swizzle
 
 
 class Axis(NamedTuple):
@@ -12,3 +22,165 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     padding: int  # before the first input; the padding after the last follows from `outputs`
+
+
+class Walk(NamedTuple):
+    """How one axis of a tensor is read: row q, under tap r, reads `lower + q * stride + first_offset + r * offset_step`."""
+
+    extent: int
+    outputs: int
+    taps: int
+    stride: int
+    lower: int
+    first_offset: int
+    offset_step: int
+    max_offset: int
+
+    @classmethod
+    def forward(cls, axis: Axis) -> "Walk":
+        """Over the input: the forward pass and the weight gradient."""
+        reach = (axis.taps - 1) * axis.dilation
+        return cls(axis.extent, axis.outputs, axis.taps, axis.stride, -axis.padding, 0, axis.dilation, reach)
+
+    @classmethod
+    def backward(cls, axis: Axis) -> "Walk":
+        """Over the output, for a stride of 1: the data gradient. Offsets are unsigned, so the taps count them down."""
+        reach = (axis.taps - 1) * axis.dilation
+        return cls(axis.outputs, axis.extent, axis.taps, 1, axis.padding - reach, reach, -axis.dilation, reach)
+
+    def upper(self, axes: int) -> int:
+        """The upper corner. Up to `stride` values end the walk after the same base; this is the one nearest to legal."""
+        tightest = self.lower + (self.outputs - 1) * self.stride + 1 - self.extent
+        return min(max(tightest, corner_range(axes)[0]), tightest + self.stride - 1)
+
+
+def exceeded_limit(walks: Sequence[Walk]) -> str | None:
+    """Why TMA's im2col mode cannot make these walks, or None if it can."""
+    axes = len(walks)
+    for walk in walks:
+        if walk.stride > MAX_TRAVERSAL_STRIDE:
+            return f"stride {walk.stride} is above {MAX_TRAVERSAL_STRIDE}"
+        for corner in (walk.lower, walk.upper(axes)):
+            if corner not in corner_range(axes):
+                return f"corner {corner} is outside {corner_range(axes)}"
+        if walk.max_offset not in offset_range(axes):
+            return f"filter offset {walk.max_offset} is outside {offset_range(axes)}"
+    return None
+
+
+def im2col_map(
+    element: str,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    walks: Sequence[Walk],
+    box: tuple[int, int],
+    driver_type: str | None = None,
+) -> Im2colMap:
+    """A map over a (C, W, H, D, N) tensor whose loads fetch `box` = (channels, pixels). Strides are in elements."""
+    return Im2colMap(
+        element=element,
+        driver_type=driver_type,
+        extents=tuple(extents),
+        strides=legal_strides(element, extents, strides),
+        element_strides=(1, *(walk.stride for walk in walks), 1),
+        lower=tuple(walk.lower for walk in walks),
+        upper=tuple(walk.upper(len(walks)) for walk in walks),
+        channels=box[0],
+        pixels=box[1],
+        swizzle=row_swizzle(element, box[0]),
+    )
+
+
+class AxisView(NamedTuple):
+    """A walk as launch arguments."""
+
+    outputs: FastDivmod
+    taps: FastDivmod
+    stride: Index
+    lower: Index
+    first_offset: Index
+    offset_step: Index
+    filter_step: Index  # from one tap to the next, among the weight's flattened taps
+
+
+class Pixel(NamedTuple):
+    start: tuple[Index, ...]  # the filter's base, which is negative in the padding
+    image: Index
+
+
+class Tap(NamedTuple):
+    channel: Index  # within the group
+    offsets: tuple[Index, ...]
+    filter: Index  # among the weight's flattened taps
+
+
+class Im2colView(NamedTuple):
+    axes: tuple[AxisView, ...]
+    channels: FastDivmod  # of one group, padded to the K step
+    rows: Index
+    columns: Index
+    first_filter: Index
+    group_stride: Index  # channels from one group to the next
+    total_channels: Index  # so this channel is out of bounds
+
+    @classmethod
+    def of(
+        cls, walks: Sequence[Walk], images: int, padded_channels: int, groups: int = 1
+    ) -> "Im2colView":
+        """With groups, the tensor must hold each group's channels padded with zeros."""
+        rows = images * prod(walk.outputs for walk in walks)
+        columns = padded_channels * prod(walk.taps for walk in walks)
+        if max(rows, columns) >= INDEX_LIMIT:
+            raise ValueError(f"an im2col view has under 2^31 rows and columns, not {rows} by {columns}")
+        axes = tuple(
+            AxisView(
+                FastDivmod.of(walk.outputs),
+                FastDivmod.of(walk.taps),
+                walk.stride,
+                walk.lower,
+                walk.first_offset,
+                walk.offset_step,
+                prod(inner.taps for inner in walks[:position]),
+            )
+            for position, walk in enumerate(walks)
+        )
+        return cls(axes, FastDivmod.of(padded_channels), rows, columns, 0, padded_channels, groups * padded_channels)
+
+    def pixel(self, row: Index) -> Pixel:
+        *outputs, image = unravel(row, [axis.outputs for axis in self.axes])
+        return Pixel(tuple(axis.lower + output * axis.stride for axis, output in zip(self.axes, outputs)), image)
+
+    def tap(self, column: Index) -> Tap:
+        channel, *taps = unravel(column, [self.channels, *(axis.taps for axis in self.axes[:-1])])
+        offsets = tuple(axis.first_offset + tap * axis.offset_step for axis, tap in zip(self.axes, taps))
+        return Tap(channel, offsets, self.first_filter + sum(t * axis.filter_step for axis, t in zip(self.axes, taps)))
+
+    def coordinate(self, row: Index, column: Index, group: Index = 0, check_tail: bool = False) -> tuple[Index, ...]:
+        """(c, (w, h, d), n, offsets), as the load instruction takes them.
+
+        With `check_tail`, a column past the last tap keeps legal offsets and takes a channel out of bounds: zeros.
+        """
+        inside = column < self.columns if check_tail else True
+        pixel, tap = self.pixel(row), self.tap(choose(inside, column, 0))
+        channel = choose(inside, group * self.group_stride + tap.channel, self.total_channels)
+        return channel, pixel.start, pixel.image, tap.offsets
+
+
+class ImageBounds(NamedTuple):
+    """What a tensor map would know of a (C, W, H, D, N) tensor, for a loader that does TMA's work with threads."""
+
+    extents: tuple[Index, ...]
+    strides: tuple[Index, ...]  # in elements, from W up
+
+    @classmethod
+    def of(cls, extents: Sequence[int], strides: Sequence[int]) -> "ImageBounds":
+        return cls(tuple(extents), tuple(Wide(stride) for stride in strides[1:]))
+
+    def locate(self, coordinate: tuple[Index, ...]) -> tuple[tuple[Index, ...], Index]:
+        """The (c, w, h, d, n) element that an im2col coordinate names, and whether the tensor holds it."""
+        channel, start, image, offsets = coordinate
+        element = (channel, *(base + offset for base, offset in zip(start, offsets)), image)
+        inside: Index = True
+        for position, extent in zip(element, self.extents):
+            inside = inside & (position >= 0) & (position < extent)
+        return element, inside

@@ -1,0 +1,106 @@
+"""The GEMM's shared memory, as swizzled CuTe tensors and barrier rings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+
+from ..gemm_spec import CONSUMERS, SLAB, SWIZZLE_PERIOD, Box, GemmInput, GemmSpec
+from ..layouts.arithmetic import Index
+from .ring import Ring
+from .types import ELEMENT_TYPES
+
+
+def swizzle(row_bytes: int) -> cute.Swizzle:
+    """XORs the index of a row's 16-byte pieces with the row, so that eight rows of one column meet every bank."""
+    return cute.make_swizzle((row_bytes // 16).bit_length() - 1, 4, 3)
+
+
+def operand_type(spec: GemmSpec) -> Any:
+    return cutlass.TFloat32 if spec.dtype == "float32" else ELEMENT_TYPES[spec.dtype]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Equal buffers, one after another, each made of TMA boxes."""
+
+    start: cute.Pointer  # to bytes
+    element: Any
+    box: Box
+    count: int
+
+    def _pointer(self, elements: Index) -> cute.Pointer:
+        size = self.element.width // 8
+        # Whole groups of eight rows keep the swizzle's phase.
+        offset = elements * size
+        if not isinstance(offset, int):
+            offset = cute.assume(offset, divby=8 * self.box.columns * size)
+        return cute.recast_ptr(self.start + offset, swizzle(self.box.columns * size), dtype=self.element)
+
+    def rows(self, stage: Index, box: int = 0, first: Index = 0, count: int | None = None) -> cute.Tensor:
+        """Rows of one box, as (row, column)."""
+        rows, columns, boxes = self.box
+        pointer = self._pointer(((stage * boxes + box) * rows + first) * columns)
+        return cute.make_tensor(pointer, cute.make_layout((count or rows, columns), stride=(columns, 1)))
+
+    def matrix(self, k_major: bool, first: Index, extent: int) -> cute.Tensor:
+        """`extent` of an operand's M or N, from `first`, as (m or n, k, stage)."""
+        rows, columns, boxes = self.box
+        stage = boxes * rows * columns
+        if k_major:
+            layout = cute.make_layout((extent, columns, self.count), stride=(columns, 1, stage))
+            return cute.make_tensor(self._pointer(first * columns), layout)
+        shape = ((columns, extent // columns), rows, self.count)
+        layout = cute.make_layout(shape, stride=((1, rows * columns), columns, stage))
+        return cute.make_tensor(self._pointer(first * rows), layout)
+
+
+@dataclass(frozen=True)
+class Shared:
+    spec: GemmSpec
+    start: cute.Pointer
+
+    @classmethod
+    def of(cls, spec: GemmSpec) -> "Shared":
+        return cls(spec, cute.arch.get_dyn_smem(cutlass.Uint8, SWIZZLE_PERIOD))
+
+    @property
+    def a(self) -> Stages:
+        return self._operand(self.spec.shared.a, self.spec.a, self.spec.tile_m)
+
+    @property
+    def b(self) -> Stages:
+        return self._operand(self.spec.shared.b, self.spec.b, self.spec.tile_n)
+
+    @property
+    def ring(self) -> Ring:
+        return Ring(self._barriers, self.spec.stages, self.spec.cluster)
+
+    def stores(self, consumer: Index) -> Stages:
+        return self._chunks(self.spec.shared.stores, consumer, self.spec.store_stages)
+
+    def residuals(self, consumer: Index) -> Stages:
+        return self._chunks(self.spec.shared.residuals, consumer, self.spec.residual_stages)
+
+    def residual_ring(self, consumer: Index) -> Ring:
+        stages = self.spec.residual_stages
+        return Ring(self._barriers + 2 * (self.spec.stages + consumer * stages), stages)
+
+    def initialise_barriers(self) -> None:
+        spec = self.spec
+        self.ring.initialise(1 + 128 * spec.gathers, consumer_warps=4 if spec.pingpong else 4 * CONSUMERS)
+        for consumer in range(CONSUMERS):
+            self.residual_ring(consumer).initialise(1, consumer_warps=4)
+
+    @property
+    def _barriers(self) -> cute.Pointer:
+        return cute.recast_ptr(self.start + self.spec.shared.barriers, dtype=cutlass.Int64)
+
+    def _operand(self, offset: int, side: GemmInput, extent: int) -> Stages:
+        return Stages(self.start + offset, operand_type(self.spec), self.spec.box(side, extent), self.spec.stages)
+
+    def _chunks(self, offset: int, consumer: Index, stages: int) -> Stages:
+        spec = self.spec
+        own = cute.assume(consumer * (stages * spec.chunk_bytes), divby=SWIZZLE_PERIOD)
+        return Stages(self.start + offset + own, ELEMENT_TYPES[spec.result_dtype], Box(SLAB, spec.chunk, 1), stages)

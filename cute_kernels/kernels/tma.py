@@ -1,0 +1,58 @@
+"""TMA copy atoms, and the copy of one box.
+
+An atom is traced over a made-up tensor. All that survives of it is the instruction's form and a 128-byte kernel
+parameter, which the runtime fills with the real tensor map.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass.cute.nvgpu import cpasync
+
+from .shared import swizzle
+
+_EXTENT = 1024  # of the made-up tensor; with gaps between its dimensions, so that none merge
+
+
+def _box_layout(element: Any, rows: int, columns: int) -> cute.ComposedLayout:
+    layout = cute.make_layout((rows, columns), stride=(columns, 1))
+    return cute.make_composed_layout(swizzle(columns * element.width // 8), 0, layout)
+
+
+def _made_up(element: Any, shape: Any, stride: Any) -> cute.Tensor:
+    pointer = cute.make_ptr(element, 0, cutlass.AddressSpace.gmem, assumed_align=16)
+    return cute.make_tensor(pointer, cute.make_layout(shape, stride=stride))
+
+
+def _gapped_strides(count: int) -> tuple[int, ...]:
+    return tuple(_EXTENT * _EXTENT * 4**dimension for dimension in range(1, count + 1))
+
+
+def tiled_atom(op: Any, element: Any, rank: int, rows: int, columns: int) -> cute.CopyAtom:
+    outer = rank - 2
+    tensor = _made_up(element, (_EXTENT, _EXTENT, *(2,) * outer), (2 * _EXTENT, 1, *_gapped_strides(outer)))
+    return cpasync.make_tiled_tma_atom(op, tensor, _box_layout(element, rows, columns), (rows, columns)).atom
+
+
+def im2col_atom(op: Any, element: Any, axes: int, pixels: int, channels: int) -> cute.CopyAtom:
+    shape = ((_EXTENT, *(2,) * axes), _EXTENT)
+    tensor = _made_up(element, shape, ((2 * _EXTENT, *_gapped_strides(axes)), 1))
+    zeros, ones = (0,) * axes, (1,) * axes
+    walk = (zeros, zeros, zeros, zeros, ones, zeros, ones)
+    return cpasync.make_im2col_tma_atom(op, tensor, _box_layout(element, pixels, channels), (pixels, channels), *walk).atom
+
+
+def _partition(atom: cute.CopyAtom, shared: cute.Tensor, box: cute.Tensor) -> tuple[cute.Tensor, ...]:
+    return cpasync.tma_partition(atom, 0, cute.make_layout(1), cute.group_modes(shared, 0, 2), cute.group_modes(box, 0, 2))
+
+
+def load_box(atom: cute.CopyAtom, box: cute.Tensor, shared: cute.Tensor, barrier: cute.Pointer, ctas: int = 1) -> None:
+    """Called by a whole warp; one lane issues it. With several CTAs, each gets the box and its barrier the bytes."""
+    destination, source = _partition(atom, shared, box)
+    multicast = {"mcast_mask": cutlass.Int16(2**ctas - 1)} if ctas > 1 else {}
+    cute.copy(atom, source, destination, tma_bar_ptr=barrier, **multicast)
+
+
+def store_box(atom: cute.CopyAtom, shared: cute.Tensor, box: cute.Tensor) -> None:
+    cute.copy(atom, *_partition(atom, shared, box))
