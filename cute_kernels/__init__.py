@@ -1,1 +1,54 @@
 """Fused convolution and linear kernels for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InvalidProblem, KernelNotFound, UnsupportedProblem
+from .problems import ConvProblem, LinearProblem
+
+if TYPE_CHECKING:
+    from .ops.conversion import convert, revert
+    from .ops.functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
+    from .ops.recording import record
+    from .ops.report import Report
+    from .registry import Registry
+
+__all__ = [
+    "ConvProblem",
+    "InvalidProblem",
+    "KernelNotFound",
+    "LinearProblem",
+    "Registry",
+    "Report",
+    "UnsupportedProblem",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convert",
+    "linear",
+    "record",
+    "revert",
+]
+
+# Importing torch takes seconds, and the command line and its compile workers do without it.
+_HOMES = {
+    "Registry": ".registry",
+    "convert": ".ops.conversion",
+    "record": ".ops.recording",
+    "revert": ".ops.conversion",
+    "Report": ".ops.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES.get(name, ".ops.functions"), __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

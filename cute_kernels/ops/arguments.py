@@ -1,0 +1,141 @@
+"""From the registered ops' arguments to problems, with every check that must come before a launch."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..epilogue import ACTIVATIONS, Epilogue, Expr
+from ..errors import InvalidProblem, UnsupportedProblem
+from ..gradients import after_preactivation
+from ..problems import ConvProblem, LinearProblem, Problem
+from ..runtime.binding import dtype_name
+from ..stored import from_json, to_json
+from ..tensor_type import DTYPE_BYTES, TensorType
+
+# Empty for linear. For a convolution: stride, padding, dilation, output_padding, groups, transposed, channels_last.
+# The padding is before and after for each axis in turn, or None for "same".
+ConvOptions = tuple[Any, ...]
+
+_UNKNOWN_SIZE = 4096  # stands for a size that depends on data while tracing; the real call is checked again
+
+
+@lru_cache(maxsize=1024)
+def encode_epilogue(epilogue: Epilogue) -> str:
+    """An op's schema cannot hold a tree, so it travels as text."""
+    return json.dumps(to_json(epilogue), separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def decode_epilogue(text: str) -> Epilogue:
+    epilogue = from_json(json.loads(text))
+    if not isinstance(epilogue, tuple) or not all(isinstance(expr, Expr) for expr in epilogue):
+        raise InvalidProblem(f"epilogue must be a function, not {text!r}")
+    return epilogue
+
+
+def applied_epilogue(activation: str | None, epilogue: str | None) -> Epilogue:
+    """What a call applies to product + bias + residual."""
+    if activation is not None and activation not in ACTIVATIONS:
+        raise InvalidProblem(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if activation is not None and epilogue is not None:
+        raise InvalidProblem("epilogue cannot be combined with activation or residual; write them into it")
+    return after_preactivation(activation, None if epilogue is None else decode_epilogue(epilogue))
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether axis 1 lies inside the spatial axes. An axis of one element decides only if all of them are such."""
+    shape, strides = tensor.shape, tensor.stride()
+    decided = False
+    for axis in range(len(shape) - 1, 1, -1):
+        if shape[axis] != 1:
+            if strides[axis] < strides[1]:
+                return False
+            decided = True
+    # bool() of a symbolic comparison would stay symbolic under Dynamo; a branch settles it.
+    return True if strides[1] != 0 and (decided or strides[1] < strides[-1]) else False  # noqa: SIM210
+
+
+def forward_problem(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    operands: Sequence[Tensor],
+    activation: str | None,
+    epilogue: str | None,
+    keep_preactivation: bool,
+    *options: Any,
+) -> Problem:
+    """The problem of a call of the `conv` or `linear` op. Symbolic sizes count as their examples, and add no guard."""
+    _check_tensors(input, {"weight": weight, "bias": bias, "residual": residual}, operands)
+    applied_epilogue(activation, epilogue)
+    problem = problem_of(
+        input.shape,
+        weight.shape,
+        input.dtype,
+        options,
+        bias=bias is not None,
+        residual=residual is not None and _example(residual.shape),
+        activation=activation,
+        epilogue=None if epilogue is None else decode_epilogue(epilogue),
+        operands=tuple(map(tensor_type, operands)),
+    )
+    if bias is not None and _example(bias.shape) != problem.bias_shape[:1]:
+        raise InvalidProblem(f"bias must have shape {list(problem.bias_shape[:1])}, not {list(bias.shape)}")
+    return problem
+
+
+def problem_of(
+    input: Sequence[int], weight: Sequence[int], dtype: torch.dtype, options: ConvOptions, **fusion: Any
+) -> Problem:
+    try:
+        if not options:
+            return LinearProblem(_example(input), _example(weight), dtype=dtype_name(dtype), **fusion)
+        stride, padding, dilation, output_padding, groups, transposed, channels_last = options
+        sides = None if padding is None else _integers(padding)
+        return ConvProblem(
+            _example(input),
+            _example(weight),
+            stride=_integers(stride),
+            padding="same" if sides is None else tuple(zip(sides[::2], sides[1::2], strict=True)),
+            dilation=_integers(dilation),
+            groups=index(groups),
+            transposed=transposed,
+            output_padding=_integers(output_padding),
+            memory_format="channels_last" if channels_last else "contiguous",
+            dtype=dtype_name(dtype),
+            **fusion,
+        )
+    except ValueError as error:
+        raise InvalidProblem(str(error)) from None
+
+
+def tensor_type(tensor: Tensor) -> TensorType:
+    return TensorType(_example(tensor.shape), dtype_name(tensor.dtype))
+
+
+def _integers(values: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(index, values))
+
+
+def _example(shape: Sequence[Any]) -> tuple[int, ...]:
+    sizes = (size if isinstance(size, int) else size.node.hint for size in shape)
+    return tuple(_UNKNOWN_SIZE if size is None else int(size) for size in sizes)
+
+
+def _check_tensors(input: Tensor, alike: dict[str, Tensor | None], operands: Sequence[Tensor]) -> None:
+    named = {"input": input, **alike, **{f"operands[{position}]": each for position, each in enumerate(operands)}}
+    for name, tensor in named.items():
+        if tensor is None:
+            continue
+        if tensor.device != input.device:
+            raise InvalidProblem(f"{name} is on {tensor.device}, but input is on {input.device}")
+        if name in alike and tensor.dtype != input.dtype:
+            raise InvalidProblem(f"{name} has dtype {tensor.dtype}, but input has dtype {input.dtype}")
+        if dtype_name(tensor.dtype) not in DTYPE_BYTES:
+            raise UnsupportedProblem(f"{name} has dtype {tensor.dtype}; the kernels take {', '.join(DTYPE_BYTES)}")

@@ -1,0 +1,102 @@
+"""The ops as torch's dispatcher knows them: schemas, real implementations, and fakes for tracing and meta tensors.
+
+Each op is told its result's layout, and does not infer it. So real and fake strides agree even where a compiler
+changes the strides of an input.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from . import launching, observers
+from .arguments import ConvOptions, forward_problem
+
+LIBRARY = torch.library.Library("cute_kernels", "DEF")
+
+_FUSED = (
+    "Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor[] operands, "
+    "str? activation, str? epilogue, bool keep_preactivation"
+)
+_FUSED_COUNT = 8
+_CONV_OPTIONS = (
+    ", int[] stride, int[]? padding, int[] dilation, int[] output_padding, int groups, bool transposed, "
+    "bool channels_last"
+)
+_RESULT = "SymInt[] shape, ScalarType dtype, bool channels_last"
+
+
+def wants_channels_last(options: ConvOptions) -> bool:
+    return bool(options) and options[-1]
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    fused: Any = (*arguments[:_FUSED_COUNT], launching.frozen(arguments[_FUSED_COUNT:]))
+    return launching.forward(*fused)
+
+
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
+    axes = list(range(len(shape)))
+    order = [0, *axes[2:], 1] if channels_last and len(shape) > 2 else axes
+    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+
+
+def _fake_forward(input: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
+    problem = forward_problem(input, weight, *arguments)
+    if not isinstance(input, FakeTensor):
+        observers.report(problem)
+    # The problem was checked on example sizes. Its shape arithmetic has no branch, so it takes symbolic ones as well.
+    # A filter's size is fixed, with a guard, since "same" padding was derived from it.
+    symbolic = copy.copy(problem)
+    vars(symbolic).update(input=tuple(input.shape), weight=(*weight.shape[:2], *map(int, weight.shape[2:])))
+    count = len(problem.fusion().epilogue) + arguments[_FUSED_COUNT - 3]
+    return [_empty(input, symbolic.output, input.dtype, problem.channels_last) for _ in range(count)]
+
+
+def _fake_gradient(gradient: Tensor, factor: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
+    return _empty(factor, shape, factor.dtype, wants_channels_last(options))
+
+
+def _fake_pointwise(inputs: Sequence[Tensor], expression: str, *result: Any) -> Tensor:
+    return _empty(inputs[0], *result)
+
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # on any device, so that the driver can say why not
+    torch.library.register_fake(f"cute_kernels::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.cute_kernels, name).default
+
+
+def _define_both(
+    suffix: str, parameters: str, returns: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> tuple[Any, Any]:
+    """The linear op and the conv op: index the pair by whether there are options."""
+    return (
+        _define(f"linear{suffix}({parameters}) -> {returns}", real, fake),
+        _define(f"conv{suffix}({parameters}{_CONV_OPTIONS}) -> {returns}", real, fake),
+    )
+
+
+FORWARD = _define_both("", _FUSED, "Tensor[]", _forward, _fake_forward)
+INPUT_GRADIENT = _define_both(
+    "_input_gradient",
+    "Tensor gradient, Tensor weight, SymInt[] shape",
+    "Tensor",
+    launching.input_gradient,
+    _fake_gradient,
+)
+WEIGHT_GRADIENT = _define_both(
+    "_weight_gradient",
+    "Tensor gradient, Tensor input, SymInt[] shape",
+    "Tensor",
+    launching.weight_gradient,
+    _fake_gradient,
+)
+POINTWISE = _define(
+    f"pointwise(Tensor[] inputs, str expression, {_RESULT}) -> Tensor", launching.pointwise, _fake_pointwise
+)
+SUM_TO = _define(f"sum_to(Tensor source, {_RESULT}) -> Tensor", launching.sum_to, _empty)

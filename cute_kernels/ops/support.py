@@ -1,0 +1,37 @@
+"""Whether a valid problem can run, and if not, why."""
+
+import torch
+
+from .. import planning
+from ..architectures import DEFAULT_ARCHITECTURE, Gpu
+from ..errors import UnsupportedProblem
+from ..problems import ConvProblem, Problem
+from ..runtime.driver import active_driver
+from ..tasks import Forward
+
+
+def check_precision(problem: Problem) -> None:
+    """Float32 is multiplied as TF32, so it runs only where torch's own switches allow that."""
+    if problem.dtype != "float32":
+        return
+    # These two reflect the older `allow_tf32` switches too, whereas reading those raises once the newer ones are set.
+    if isinstance(problem, ConvProblem):
+        name, precision = "torch.backends.cudnn.conv", torch.backends.cudnn.conv.fp32_precision
+    else:
+        name, precision = "torch.backends.cuda.matmul", torch.backends.cuda.matmul.fp32_precision
+    if precision != "tf32":
+        raise UnsupportedProblem(
+            f"float32 runs through TF32, but torch's precision switch asks for full float32 ({name}.fp32_precision is "
+            f"{precision!r}); set it to 'tf32', or use bfloat16 or float16"
+        )
+
+
+def refusal(problem: Problem, device: torch.device) -> str | None:
+    """Why the problem cannot run there, or None. Compiles nothing. The meta device stands for the default GPU."""
+    try:
+        gpu = Gpu.named(DEFAULT_ARCHITECTURE) if device.type == "meta" else active_driver().describe(device)
+        check_precision(problem)
+        planning.plan(Forward(problem), gpu)
+    except UnsupportedProblem as error:
+        return str(error)
+    return None
