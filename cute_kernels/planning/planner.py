@@ -1,0 +1,93 @@
+"""From a task to a plan."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from ..architectures import Gpu
+from ..gemm_spec import GemmSpec
+from ..tasks import Pointwise, Product, Sum, Task
+from ..tensor_type import dense_strides
+from .contraction import Contraction, contraction_of
+from .copies import copy
+from .depthwise import plan_depthwise
+from .gemm import plan_gemm
+from .plans import Choice, Placement, Plan, PlanBuilder
+from .pointwise import plan_pointwise, pointwise
+from .ranking import check_choice, ranked_choices
+from .region import Region
+from .routes import is_depthwise, route_names, take_route
+from .sums import plan_sum
+
+
+def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
+    """Every legal way to run the task, the most promising first."""
+    only = _only_route(task)
+    if only is None and isinstance(task, Product):
+        return ranked_choices(contraction_of(task, *_regions(task, None)), gpu)
+    return iter([Choice(str(only))])
+
+
+def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
+    """The best `count` choices. From four up, the last two places go to the best of each fragment buffering."""
+    remaining = choices(task, gpu)
+    picked = list(islice(remaining, count if count < 4 else count - 2))
+    if count >= 4:
+        rest = list(remaining)
+        for fragments in (2, 1):
+            matching = (c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.fragments == fragments)
+            picked += islice(matching, 1)
+    return picked
+
+
+def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
+    """Without `placements`, the inputs are taken to be dense, in the task's memory format."""
+    choice = choice or next(choices(task, gpu))
+    inputs, outputs = _regions(task, placements)
+    builder, only = PlanBuilder(gpu, len(inputs) + len(outputs)), _only_route(task)
+    if only is not None and choice != Choice(only):
+        raise ValueError(f"{choice} cannot run this problem")
+    if only == "empty":
+        pass
+    elif isinstance(task, Pointwise):
+        plan_pointwise(builder, task, inputs, outputs)
+    elif isinstance(task, Sum):
+        plan_sum(builder, task, inputs, outputs)
+    else:
+        _plan_contraction(builder, contraction_of(task, inputs, outputs), choice, only)
+    return builder.finish(choice)
+
+
+def _only_route(task: Task) -> str | None:
+    """The route of a task that leaves nothing to choose."""
+    if task.outputs[0].nbytes == 0:
+        return "empty"
+    if not isinstance(task, Product):
+        return "pointwise" if isinstance(task, Pointwise) else "sum"
+    if task.macs == 0:
+        return "epilogue"
+    return "depthwise" if is_depthwise(task.problem) else None
+
+
+def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Choice, only: str | None) -> None:
+    if only == "epilogue":
+        pointwise(builder, contraction.epilogue, None, contraction.operands, contraction.results, "finish an empty sum")
+    elif only == "depthwise":
+        plan_depthwise(builder, contraction)
+    elif choice.route not in route_names(contraction):
+        raise ValueError(f"{choice} cannot run this problem")
+    else:
+        route = take_route(builder, contraction, choice.route)
+        plan_gemm(builder, route.lowerings, check_choice(route, builder.gpu, choice), choice.splits)
+        if route.stand_in is not None:
+            copy(builder, route.stand_in, contraction.results[0], "copy out the result")
+
+
+def _regions(task: Task, placements: Sequence[Placement] | None) -> tuple[list[Region], list[Region]]:
+    tensors, rank = (*task.inputs, *task.outputs), len(task.outputs[0].shape)
+    dense = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in tensors]
+    placed = [*placements, *dense[len(task.inputs) :]] if placements is not None else dense
+    regions = [
+        Region(buffer, tensor.dtype, tensor.shape, tuple(placement.strides), 0, placement.alignment)
+        for buffer, (tensor, placement) in enumerate(zip(tensors, placed, strict=True))
+    ]
+    return regions[: len(task.inputs)], regions[len(task.inputs) :]
