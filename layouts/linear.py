@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple, Protocol
 
-from .arithmetic import Index, Wide
+from .arithmetic import Index, Wide, ceil_div
 from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
 
 VECTOR_BYTES = 16
@@ -81,6 +81,31 @@ class LinearView(NamedTuple):
     @property
     def kind(self) -> str:
         return {1: "contiguous", 2: "pitched"}.get(len(self.strides), "strided")
+
+    def coordinate(self, index: Index) -> tuple[Index, ...]:
+        return unravel(index, self.extents)
+
+
+class JointView(NamedTuple):
+    """Linear views of several tensors of one shape. They share their extents, so a flat index is divided only once."""
+
+    extents: tuple[FastDivmod, ...]
+    strides: tuple[tuple[Index, ...], ...]  # of each tensor
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[Sequence[int]], rank: int, vector: int = 1) -> "JointView":
+        """Keeps the axes as they are, and adds outer ones up to `rank`. A row's last vector may be partial."""
+        if len(shape) > rank:
+            raise ValueError(f"shape {tuple(shape)} has over {rank} axes")
+        extents = [ceil_div(shape[-1], vector), *reversed(shape[:-1])] + [1] * (rank - len(shape))
+        if prod(extents) > INDEX_LIMIT:
+            raise ValueError(f"a linear view holds at most 2^31 vectors, and shape {tuple(shape)} has more")
+        steps = [[each[-1] * vector, *reversed(each[:-1])] + [0] * (rank - len(shape)) for each in strides]
+        return cls(tuple(map(FastDivmod.of, extents[:-1])), tuple(tuple(map(Wide, each)) for each in steps))
+
+    @property
+    def views(self) -> tuple[LinearView, ...]:
+        return tuple(LinearView(self.extents, strides) for strides in self.strides)
 
     def coordinate(self, index: Index) -> tuple[Index, ...]:
         return unravel(index, self.extents)

@@ -1,0 +1,96 @@
+"""Straight-line float32 PTX, written with Python's operators.
+
+Tracing costs the DSL about as much for a whole block of assembly as for one addition, and an epilogue is traced once
+for every accumulator that a thread holds.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass._mlir.dialects import llvm
+
+
+def inline(text: str, constraints: str, inputs: Sequence[Any], results: Sequence[Any], volatile: bool = False) -> list:
+    """Emits PTX in which `$0`, `$1`, ... are the results, of the given DSL types, and then the inputs."""
+    types = [result.mlir_type for result in results]
+    returned = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    values = [value.ir_value() for value in inputs]
+    output = llvm.inline_asm(returned, values, text, constraints, has_side_effects=volatile)
+    if len(types) == 1:
+        return [results[0](output)]
+    return [result(llvm.extractvalue(result.mlir_type, output, [index])) for index, result in enumerate(results)]
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register of a block, and its value if that is known. `test` gives a predicate."""
+
+    block: "Block"
+    name: str
+    constant: float | None = None
+
+    def apply(self, opcode: str, *others: "Value | float | str") -> "Value":
+        return self.block.emit(opcode, self, *others)
+
+    def fma(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        return self.apply("fma.rn.f32", factor, addend)
+
+    def test(self, relation: str, other: "Value | float") -> "Value":
+        return self.apply(f"setp.{relation}.f32", other)
+
+    def select(self, if_true: "Value | float", if_false: "Value | float") -> "Value":
+        return self.block.emit("selp.f32", if_true, if_false, self)
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self.apply("add.f32", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self.apply("sub.f32", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.block.emit("sub.f32", other, self)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self.apply("mul.f32", other)
+
+    def __neg__(self) -> "Value":
+        return self.apply("neg.f32")
+
+    def __abs__(self) -> "Value":
+        return self.apply("abs.f32")
+
+    def __and__(self, other: "Value") -> "Value":
+        return self.apply("and.pred", other)
+
+    def __or__(self, other: "Value") -> "Value":
+        return self.apply("or.pred", other)
+
+
+class Block:
+    """Collects instructions. One that repeats an earlier one gives the earlier result."""
+
+    def __init__(self) -> None:
+        self._registers: dict[tuple[str, str], str] = {}
+
+    def emit(self, opcode: str, *sources: Value | float | str) -> Value:
+        kind = "p" if opcode.startswith("setp") or opcode.endswith("pred") else "v"
+        key = (opcode, ", ".join(map(_operand, sources)))
+        return Value(self, self._registers.setdefault(key, f"{kind}{len(self._registers)}"))
+
+    def constant(self, value: float) -> Value:
+        return Value(self, self.emit("mov.f32", value).name, value)
+
+    def text(self, results: Sequence[Value]) -> str:
+        count = len(self._registers)
+        lines = [f".reg .b32 v<{count}>;", f".reg .pred p<{count}>;"]
+        lines += [f"{opcode} {register}, {sources};" for (opcode, sources), register in self._registers.items()]
+        lines += [f"mov.f32 ${index}, {result.name};" for index, result in enumerate(results)]
+        return "{\n\t" + "\n\t".join(lines) + "\n\t}"
+
+
+def _operand(source: Value | float | str) -> str:
+    if isinstance(source, Value):
+        return source.name
+    return source if isinstance(source, str) else "0f" + struct.pack(">f", source).hex().upper()

@@ -1,0 +1,207 @@
+"""Epilogue expressions as branch-free instructions.
+
+The special-function unit's results are good to about 2^-22, but only in absolute terms for the logarithm and the sine,
+and subtracting from them cancels. Polynomials take over wherever that would show in a 16-bit result.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from cutlass import Float32
+
+from ..epilogue import Epilogue, Expr
+from .assembly import Block, Value, inline
+
+_LOG2_E = math.log2(math.e)
+_NEAR_ZERO = 0.125  # below this a short Taylor series is as good as float32, and above it cancelling costs three bits
+
+# Minimax fit of log2(normal_cdf(-a)) on [0, 13.2], where it underflows. The tail's relative error is 2^-16.8 up to
+# 5.6, where float16 ends, and 2^-13.8 after. The polynomial keeps falling beyond the range, so it needs no clamp.
+_LOG2_NORMAL_TAIL = (
+    *(-1.0, -1.15130342, -0.458146079, -0.054470259, 0.00887296116),
+    *(-0.00106718948, 8.97045463e-05, -4.92318795e-06, 1.57221984e-07, -2.2040538e-09),
+)
+
+# Minimax fit of sin(r) / r in r^2, for |r| <= 1.7. The margin over pi / 2 absorbs a misrounded count of half turns.
+_SINE, _SINE_RANGE = (1.0, -0.16666653, 0.00833290017, -0.00019797687, 2.58017552e-06), 1.7
+_PI_IN_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
+
+_LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
+
+
+def evaluate(expressions: Epilogue, accumulator: Any, operands: Sequence[Any]) -> list:
+    """The value of each expression, from Float32 scalars. An operand that no expression reads may be None."""
+
+    def value_of(leaf: Expr) -> Any:
+        return Float32(accumulator if leaf.op == "accumulator" else operands[leaf.leaf])
+
+    if all(map(_is_input, expressions)):
+        return [value_of(leaf) for leaf in expressions]
+    text, leaves = _assemble(expressions)
+    constraints = ",".join(["=f"] * len(expressions) + ["f"] * len(leaves))
+    return inline(text, constraints, [value_of(leaf) for leaf in leaves], [Float32] * len(expressions))
+
+
+def evaluate_runs(expressions: Epilogue, accumulators: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list:
+    """A run of values for each expression, from a run of accumulators and one of each operand."""
+    return list(zip(*(evaluate(expressions, total, values) for total, *values in zip(accumulators, *operands))))
+
+
+def _is_input(expr: Expr) -> bool:
+    return expr.op in ("accumulator", "operand")
+
+
+@lru_cache(maxsize=64)
+def _assemble(expressions: Epilogue) -> tuple[str, tuple[Expr, ...]]:
+    block = Block()
+    values: dict[Expr, Value] = {}
+    leaves: list[Expr] = []
+
+    def visit(expr: Expr) -> Value:
+        if expr in values:
+            return values[expr]
+        if _is_input(expr):
+            values[expr] = block.emit("mov.f32", f"${len(expressions) + len(leaves)}")
+            leaves.append(expr)
+        elif expr.op == "constant":
+            values[expr] = block.constant(expr.value)
+        else:
+            values[expr] = _OPERATIONS[expr.op](*map(visit, expr.args))
+        return values[expr]
+
+    return block.text([visit(expr) for expr in expressions]), tuple(leaves)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients start at the constant term."""
+    total = x.fma(coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _exp(x: Value) -> Value:
+    return (x * _LOG2_E).apply("ex2.approx.f32")
+
+
+def _expm1(x: Value) -> Value:
+    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 6)])
+    return abs(x).test("lt", _NEAR_ZERO).select(series, _exp(x) - 1.0)
+
+
+def _logarithm(x: Value, x_minus_one: Value) -> Value:
+    series = x_minus_one * _polynomial(x_minus_one, [(-1) ** n / (n + 1) for n in range(6)])
+    return abs(x_minus_one).test("lt", _NEAR_ZERO).select(series, x.apply("lg2.approx.f32") * math.log(2))
+
+
+def _log(x: Value) -> Value:
+    return _logarithm(x, x - 1.0)
+
+
+def _logistic(x: Value, scale: float) -> Value:
+    """1 / (1 + exp(-scale * x)). Keeping subnormal results would double its length."""
+    return ((x * (-scale * _LOG2_E)).apply("ex2.approx.ftz.f32") + 1.0).apply("rcp.approx.ftz.f32")
+
+
+def _tanh(x: Value) -> Value:
+    series = x * _polynomial(x * x, (1.0, -1 / 3, 2 / 15))
+    return abs(x).test("lt", _NEAR_ZERO).select(series, _logistic(x, 2.0).fma(2.0, -1.0))
+
+
+def _normal_tail(distance: Value) -> Value:
+    return _polynomial(distance, _LOG2_NORMAL_TAIL).apply("ex2.approx.ftz.f32")
+
+
+def _normal_cdf(x: Value) -> Value:
+    tail = _normal_tail(abs(x))
+    return x.test("lt", 0.0).select(tail, 1.0 - tail)
+
+
+def _erf(x: Value) -> Value:
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)]
+    far = x.apply("copysign.f32", _normal_tail(abs(x) * math.sqrt(2)).fma(-2.0, 1.0))
+    return abs(x).test("lt", 0.5).select(x * _polynomial(x * x, terms), far)
+
+
+def _sine(x: Value, half_turns: Value, rounded: Value) -> Value:
+    """sin(x - pi * half_turns), negated if the integer in the low bits of `rounded` is odd."""
+    for part in _PI_IN_PARTS:
+        x = half_turns.fma(-part, x)
+    x = x.apply("min.NaN.f32", _SINE_RANGE).apply("max.NaN.f32", -_SINE_RANGE)  # bounds it where reduction fails
+    return (x * _polynomial(x * x, _SINE)).apply("xor.b32", rounded.apply("shl.b32", "31"))
+
+
+def _sin(x: Value) -> Value:
+    rounded = x.fma(1 / math.pi, _ROUNDER)
+    return _sine(x, rounded - _ROUNDER, rounded)
+
+
+def _cos(x: Value) -> Value:
+    rounded = x.fma(1 / math.pi, 0.5) + _ROUNDER
+    return _sine(x, rounded - _ROUNDER - 0.5, rounded)
+
+
+def _whole_power(base: Value, exponent: int) -> Value:
+    if exponent < 0:
+        return _whole_power(base.apply("rcp.approx.f32"), -exponent)
+    if exponent < 2:
+        return base if exponent else base.block.constant(1.0)
+    root = _whole_power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
+
+
+def _pow(base: Value, exponent: Value) -> Value:
+    known = exponent.constant
+    if known is not None and known.is_integer() and abs(known) <= _LONGEST_PRODUCT:
+        return _whole_power(base, int(known))
+    if known in (0.5, -0.5):  # as in torch, which differs from C at -0 and -inf
+        return base.apply("sqrt.approx.f32" if known == 0.5 else "rsqrt.approx.f32")
+
+    whole = exponent.apply("cvt.rzi.f32.f32")
+    odd = exponent.test("eq", whole) & exponent.test("ne", (exponent * 0.5).apply("cvt.rzi.f32.f32") * 2.0)
+    unit = abs(base).test("eq", 1.0) | exponent.test("eq", 0.0)  # whatever the other is, even NaN
+    magnitude = unit.select(1.0, _exp(exponent * _log(abs(base))))
+    undefined = base.test("lt", 0.0) & base.test("gt", -math.inf) & exponent.test("neu", whole)
+    return undefined.select(math.nan, odd.select(base.apply("copysign.f32", magnitude), magnitude))
+
+
+def _instruction(opcode: str) -> Callable[..., Value]:
+    return lambda first, *others: first.apply(opcode, *others)
+
+
+def _comparison(relation: str) -> Callable[..., Value]:
+    return lambda left, right: left.test(relation, right).select(1.0, 0.0)
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "neg": operator.neg,
+    "abs": abs,
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": lambda x: _logarithm(x + 1.0, x),
+    "sqrt": _instruction("sqrt.approx.f32"),
+    "rsqrt": _instruction("rsqrt.approx.f32"),
+    "sin": _sin,
+    "cos": _cos,
+    "tanh": _tanh,
+    "erf": _erf,
+    "sigmoid": lambda x: _logistic(x, 1.0),
+    "normal_cdf": _normal_cdf,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _instruction("div.full.f32"),  # the correctly rounded division calls a subroutine
+    "pow": _pow,
+    "min": _instruction("min.NaN.f32"),
+    "max": _instruction("max.NaN.f32"),
+    "lt": _comparison("lt"),
+    "le": _comparison("le"),
+    "eq": _comparison("eq"),
+    "ne": _comparison("neu"),
+    "where": lambda condition, if_true, if_false: condition.test("neu", 0.0).select(if_true, if_false),
+}
