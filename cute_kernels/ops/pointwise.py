@@ -19,6 +19,8 @@ from ..errors import UnsupportedProblem
 # A value that is used twice is written out twice in the tree, so a short function can describe an enormous one.
 MAX_NODES = 200
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
 Term = Expr | float
 
 
@@ -144,7 +146,7 @@ def _dropout(input: Expr, p: float = 0.5, training: bool = True) -> Expr:
 
 def _to(input: Expr, dtype: Expr | torch.dtype) -> Expr:
     """Every value is a float32 until the store, so a cast between floating types changes nothing."""
-    if not isinstance(dtype, Expr) and dtype not in (torch.float16, torch.bfloat16, torch.float32):
+    if not isinstance(dtype, Expr) and dtype not in FLOATS:
         raise ValueError(f"with {dtype}")
     return input
 
@@ -269,6 +271,16 @@ def is_pointwise(target: Any) -> bool:
     return target in (_METHODS if isinstance(target, str) else _FUNCTIONS)
 
 
+def may_return_input(target: Any) -> bool:
+    """Whether the operation returns the very tensor that it is given when it has nothing to do."""
+    return target == "contiguous" or (is_pointwise(target) and _meaning(target)[0] in _ALIASES)
+
+
+def _meaning(target: Any) -> tuple[str, bool]:
+    name, in_place = _METHODS[target] if isinstance(target, str) else _FUNCTIONS[target]
+    return _SYNONYMS.get(name, name), in_place
+
+
 def lower(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
     """Applies a function, or a method given by name, to values and numbers. Raises UnsupportedProblem if it cannot."""
     if not is_pointwise(target):
@@ -281,8 +293,7 @@ def lower(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
 
 
 def _lower(target: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
-    name, in_place = _METHODS[target] if isinstance(target, str) else _FUNCTIONS[target]
-    name = _SYNONYMS.get(name, name)
+    name, in_place = _meaning(target)
     if target == "where":  # the method takes the condition second
         kwargs |= dict(zip(("input", "condition", "other"), args))
         args = []

@@ -1,0 +1,275 @@
+"""The compile backend. Most tests leave Inductor out, to look at the rewritten graph and to save its compile time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import cute_kernels as ck
+from tests.harness import on_gpu, random_normal
+
+from .modelling import Compiled, assert_matches, calls, in_float64, randomize_norms
+
+
+class Block(nn.Module):
+    """Some layers, and a function of them as the forward pass."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        self.a, self.b = nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.Conv2d(16, 16, 1, bias=False)
+        self.norm, self.other_norm = nn.BatchNorm2d(16), nn.BatchNorm2d(16, eps=0.25, affine=False)
+        self.leaky, self.prelu, self.linear = nn.LeakyReLU(0.1), nn.PReLU(16), nn.Linear(16, 16)
+        randomize_norms(self).eval()
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def residual_block(m, x):
+    h = m.norm(m.a(x))
+    h += m.other_norm(m.b(x))
+    F.relu(h, inplace=True)
+    return h
+
+
+def vocoder(m, x):
+    h = m.a(x)
+    return m.b(m.leaky(h)), m.b(m.leaky(h)), h
+
+
+def update_seen_through_a_view(m, x):
+    h = m.a(x)
+    flat = h.flatten(2)
+    h.relu_()
+    return flat, h * 2
+
+
+def update_through_a_view(m, x):
+    h = m.a(x).relu()
+    h[:, :4] = 1
+    return m.b(h), h + 1
+
+
+def update_of_the_input(m, x):
+    x += m.a(x)
+    return x.relu()
+
+
+def input_overwritten_before_the_operand_is_ready(m, x):
+    h = m.a(x)
+    x.zero_()
+    return h + torch.cumsum(x + 1, 1)
+
+
+def operand_overwritten_later(m, x):
+    skip = x.flip(1)
+    h = m.a(x) + skip
+    skip[0].zero_()
+    return h, skip
+
+
+def read_before_the_update(m, x):
+    h = m.a(x)
+    total = h.sum(1)
+    h.relu_()
+    return total, h
+
+
+def update_of_one_twin(m, x):
+    h = m.a(x)
+    one, other = h.relu(), h.relu()
+    one[0] += 1
+    return one, other
+
+
+def grad_mode_changes(m, x):
+    h = m.a(x)
+    with torch.enable_grad():
+        return h.relu()
+
+
+def operand_made_from_the_product(m, x):
+    h = m.a(x)
+    return h + h.mean(1, keepdim=True)
+
+
+def three_results(m, x):
+    h = m.a(x)
+    return h, m.leaky(h), h.tanh()
+
+
+CASES = {
+    residual_block: ["batch_norm iadd relu", "batch_norm"],
+    vocoder: ["leaky_relu leaky_relu", "", ""],
+    update_seen_through_a_view: [""],
+    update_through_a_view: ["relu", ""],
+    update_of_the_input: [""],
+    input_overwritten_before_the_operand_is_ready: [""],
+    operand_overwritten_later: [""],
+    read_before_the_update: ["relu_"],
+    update_of_one_twin: ["relu relu"],
+    grad_mode_changes: [""],
+    operand_made_from_the_product: [""],
+    three_results: ["leaky_relu"],
+}
+
+
+def check(function, expected_fusion, shape=(2, 16, 5, 6), **arguments):
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(function).to(gpu.device, torch.bfloat16)
+        x = random_normal(shape, device=gpu.device)
+        exact_x, eager = in_float64(x), model(x.clone())
+        compiled = Compiled(model, fullgraph=True, **arguments)
+        actual = compiled(x)
+        assert compiled.fused == expected_fusion
+        assert_matches((actual, x + 1), (in_float64(model)(exact_x), exact_x + 1))
+    assert [tensor.stride() for tensor in tree_leaves(actual)] == [tensor.stride() for tensor in tree_leaves(eager)]
+    return compiled, actual
+
+
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_fuses_only_what_keeps_the_meaning(function):
+    check(function, CASES[function])
+
+
+def test_equal_results_are_computed_once_but_stay_distinct():
+    compiled, (one, other) = check(lambda m, x: ((h := m.b(x)).relu(), F.relu(h)), ["relu relu"], (2, 16, 1, 1))
+    assert len(next(iter(compiled.report)).problem.epilogue) == 1
+    assert one.data_ptr() != other.data_ptr()
+
+
+def test_product_waits_for_a_later_operand():
+    check(lambda m, x: m.a(x) + m.linear(x.mean((2, 3)))[:, :, None, None], ["add", ""])
+
+
+def test_prelu_on_an_unbatched_transposed_convolution():
+    check(lambda m, x: F.conv_transpose1d(x, m.a.weight[..., 0], None, 2, 1, 1).T.relu(), [""], (16, 9))
+    check(lambda m, x: m.prelu(F.conv2d(x, weight=m.a.weight, padding="same")), ["prelu"])
+
+
+def test_result_can_be_viewed_as_in_the_models_own_layout():
+    check(lambda m, x: m.a(x).relu().view(2, -1), ["relu"])
+
+
+def fused_on_meta(function, dtype=torch.bfloat16, training=False):
+    compiled = Compiled(Block(function).to("meta", dtype).train(training))
+    compiled(torch.empty(2, 16, 5, 6, dtype=dtype, device="meta"))
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (lambda m, x: m.a(x).float().pow(2).mean(), ""),  # a kernel writes the input's dtype
+        (lambda m, x: m.a(x).float().tanh().to(x.dtype), "float tanh to"),
+        (lambda m, x: m.a(x) > 0, ""),
+        (lambda m, x: torch.where((h := m.a(x)) > 0, h, x), "gt where"),
+        (lambda m, x: torch.where(x > 0, m.a(x), 0), ""),
+        (lambda m, x: m.a(x).relu() + x[None].expand(3, -1, -1, -1, -1), "relu"),
+        (lambda m, x: (h := m.a(x)).sum() + h.exp().sum(), ""),  # Inductor has the second result for nothing
+        (lambda m, x: F.dropout(m.linear(x.movedim(1, -1)), training=False).contiguous().sigmoid(), "sigmoid"),
+        (lambda m, x: F.dropout(m.a(x).relu()), "relu"),
+    ],
+)
+def test_where_a_chain_ends(function, fused):
+    assert [names.replace("dropout ", "") for names in fused_on_meta(function).fused] == [fused]
+
+
+def test_batch_norm_in_training_is_left_alone():
+    assert fused_on_meta(lambda m, x: m.norm(m.a(x)).relu(), training=True).fused == [""]
+
+
+def test_parameters_are_prepared_at_once_and_no_layout_changes_between_layers():
+    (graph,) = fused_on_meta(lambda m, x: residual_block(m, residual_block(m, x))).graphs
+    assert calls(graph).count("scales_and_shifts") == calls(graph).count("channels_last_weights") == 1
+    pairs = [node for node in graph.nodes if node.name.startswith("arranged") and "arranged" in node.args[0].name]
+    assert pairs == []
+
+
+def test_changed_statistics_are_seen():
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(residual_block).to(gpu.device, torch.bfloat16)
+        x, compiled = random_normal((2, 16, 5, 6), device=gpu.device), Compiled(model)
+        compiled(x)
+        model.norm.running_mean.data.neg_()  # which no version counter sees
+        assert_matches(compiled(x), in_float64(model)(in_float64(x)))
+
+
+def test_dynamic_shapes_share_one_graph():
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(lambda m, x: m.leaky(residual_block(m, x)) / x.shape[0]).to(gpu.device, torch.bfloat16)
+        compiled = Compiled(model, dynamic=True)
+        for shape in ((2, 16, 5, 6), (3, 16, 7, 4)):
+            x = random_normal(shape, device=gpu.device)
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                assert_matches(compiled(x), in_float64(model)(in_float64(x)))
+        assert compiled.fused == ["batch_norm iadd relu leaky_relu", "batch_norm"]
+
+
+def test_autocast():
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(residual_block).to(gpu.device)
+        x, compiled = random_normal((2, 16, 5, 6), "float32", gpu.device), Compiled(model)
+        with torch.autocast(gpu.device.type, torch.bfloat16):
+            actual = compiled(x)
+        assert actual.dtype == torch.bfloat16
+        assert [fate.problem.dtype for fate in compiled.report] == ["bfloat16"] * 2
+        assert_matches(actual, in_float64(model)(in_float64(x)), roundings=3)
+
+
+def gated(m, x):
+    return F.silu(m.norm(m.a(x)) + x)
+
+
+@pytest.mark.parametrize(
+    "function", [gated, lambda m, x: checkpoint(gated, m, x, use_reentrant=False)], ids=["plain", "checkpointed"]
+)
+def test_gradients_reach_the_input_the_weight_and_a_frozen_batch_norm(function):
+    def gradients(model, run, x, upstream):
+        x.requires_grad_()
+        return torch.autograd.grad(run(x), (x, model.a.weight, model.norm.weight, model.norm.bias), upstream)
+
+    with on_gpu() as gpu:
+        model = Block(function).to(gpu.device, torch.bfloat16)
+        tensors = [random_normal((2, 16, 5, 6), device=gpu.device, seed=seed) for seed in (0, 1)]
+        compiled, exact = Compiled(model, fullgraph=True), in_float64(model)
+        assert_matches(gradients(model, compiled, *tensors), gradients(exact, exact, *in_float64(tensors)), 3)
+        assert compiled.fused == ["batch_norm add silu"]
+
+
+def test_layer_that_cannot_run_stays_on_torch_with_its_reason():
+    compiled = fused_on_meta(lambda m, x: m.a(x).relu(), torch.float64)
+    (fate,) = compiled.report
+    assert fate.layer == "a" and "float64" in fate.reason
+    assert calls(compiled.graphs[0]) == ["conv2d", "relu"]
+
+
+def test_vmap_stays_on_torch():
+    compiled = fused_on_meta(lambda m, x: torch.vmap(lambda row: m.a(row))(x))
+    assert ["vmap" in fate.reason for fate in compiled.report] == [True]
+
+
+def test_strict_raises():
+    model = torch.compile(nn.Linear(4, 4).double(), backend="cute_kernels", options={"strict": True})
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"would stay on torch.*float64"):
+        model(torch.zeros(2, 4, dtype=torch.float64))
+
+
+def test_with_inductor_by_the_entry_point():
+    torch._dynamo.reset()
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(lambda m, x: F.max_pool2d(residual_block(m, x), 2)).to(gpu.device, torch.bfloat16)
+        x, report = random_normal((2, 16, 5, 6), device=gpu.device), ck.Report()
+        expected = in_float64(model)(in_float64(x))
+        compiled = torch.compile(ck.convert(model), backend="cute_kernels", options={"report": report, "strict": True})
+        assert_matches(compiled(x), expected)
+        assert len(gpu.launches) == 2
+    assert str(report).splitlines() == [
+        "a  [2, 16, 5, 6]  cute_kernels, with batch_norm, iadd, relu",
+        "b  [2, 16, 5, 6]  cute_kernels, with batch_norm",
+        "2 of 2 on cute_kernels",
+    ]
