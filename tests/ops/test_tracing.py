@@ -7,26 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS
+from cute_kernels.derivatives import adjoints
+from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS, constant, operand
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.ops import tracing
 from cute_kernels.ops.pointwise import OPERATIONS
 from cute_kernels.ops.tracing import trace_epilogue
+from tests.harness import evaluate
 
 EDGES = [0.0, -0.0, 0.25, 0.5, -0.5, 1.0, -1.0, 2.0, 3.0, -3.0, 6.0, -7.5, 25.0, -25.0, math.inf, -math.inf, math.nan]
-PRIMITIVES = {"normal_cdf": lambda x: torch.erfc(-x / math.sqrt(2)) / 2, "min": torch.minimum, "max": torch.maximum}
-
-
-def meaning(expr, y, *operands):
-    """What a tree means, in float64."""
-    if expr.op == "accumulator":
-        return y
-    if expr.op in ("operand", "constant"):
-        return operands[expr.leaf] if expr.op == "operand" else torch.full_like(y, expr.value)
-    args = [meaning(arg, y, *operands) for arg in expr.args]
-    if expr.op == "where":
-        return torch.where(args[0] != 0, *args[1:])
-    return (PRIMITIVES.get(expr.op) or getattr(torch, expr.op))(*args).double()
 
 
 def aliased_update(y, a):
@@ -70,8 +59,8 @@ FUNCTIONS = {
     "sum of masks": lambda y, a: ((y > 0) + (a > 0)) * y + ((y > 0).float() + (a > 0)),
     "masked_fill": lambda y, a: y.masked_fill(a.isnan() | y.isinf() | a.isfinite().logical_not(), -1.0),
     "clamp": lambda y, a: (y.clamp(-1, 2), torch.clip(y, max=0.5)),
-    "clamp by tensors": lambda y, a: (y.clamp(a, a * 2), y.clamp(2, -1)),
-    "filled": lambda y, a: torch.maximum(y, torch.zeros_like(y)) + torch.ones_like(a) * torch.full_like(y, 2),
+    "clamp by tensors": lambda y, a: (y.clamp(a, a * 2 + 0.125), y.clamp(2, -1)),
+    "filled": lambda y, a: torch.where(y > 0, y, torch.zeros_like(y)) + torch.ones_like(a) * torch.full_like(y, 2),
     "ndtr": lambda y, a: torch.special.ndtr(y) + torch.special.expit(a),
     "scalar tensor": lambda y, a: torch.tensor(2.0) * y / torch.sqrt(torch.tensor(4.0)),
     "scalar tensor first": lambda y, a: (torch.tensor(2.0) - y, torch.tensor(2.0) / y),
@@ -87,7 +76,22 @@ def test_tree_means_what_torch_computes_with_nan_and_infinity(name):
     expected = FUNCTIONS[name](y.clone(), a)
     expected = expected if isinstance(expected, tuple) else (expected,)
     for expr, wanted in zip(trace_epilogue(FUNCTIONS[name], 1), expected, strict=True):
-        torch.testing.assert_close(meaning(expr, y, a), wanted.double(), rtol=1e-6, atol=1e-7, equal_nan=True)
+        actual = evaluate(expr, y, [a]).expand_as(y)
+        torch.testing.assert_close(actual, wanted.double(), rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_are_torchs_at_the_kinks_too(name):
+    finite = torch.tensor([value for value in EDGES if math.isfinite(value)], dtype=torch.float64)
+    y, a = (column.clone().requires_grad_() for column in torch.cartesian_prod(finite, finite).T)
+    results = FUNCTIONS[name](y.clone(), a)
+    total = sum(results) if isinstance(results, tuple) else results
+    expected = torch.autograd.grad((total + 0 * y + 0 * a).sum(), (y, a))
+    gradients = adjoints((expr, constant(1)) for expr in trace_epilogue(FUNCTIONS[name], 1))
+    for variable, wanted in zip((ACCUMULATOR, operand(0)), expected):
+        actual = evaluate(gradients.get(variable, constant(0)), y, [a]).expand_as(y)
+        defined = total.isfinite() & wanted.isfinite()
+        torch.testing.assert_close(actual[defined], wanted[defined], rtol=1e-5, atol=1e-6)
 
 
 def test_every_operation_in_the_table_is_exercised(monkeypatch):
