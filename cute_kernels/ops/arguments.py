@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
-from operator import index
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -32,10 +33,11 @@ def encode_epilogue(epilogue: Epilogue) -> str:
 
 @lru_cache(maxsize=1024)
 def decode_epilogue(text: str) -> Epilogue:
-    epilogue = from_json(json.loads(text))
-    if not isinstance(epilogue, tuple) or not all(isinstance(expr, Expr) for expr in epilogue):
-        raise InvalidProblem(f"epilogue must be a function, not {text!r}")
-    return epilogue
+    with suppress(ValueError):
+        epilogue = from_json(json.loads(text))
+        if isinstance(epilogue, tuple) and all(isinstance(expr, Expr) for expr in epilogue):
+            return epilogue
+    raise InvalidProblem(f"epilogue must be a function, not {text!r}")
 
 
 def applied_epilogue(activation: str | None, epilogue: str | None) -> Epilogue:
@@ -104,7 +106,7 @@ def problem_of(
             stride=_integers(stride),
             padding="same" if sides is None else tuple(zip(sides[::2], sides[1::2], strict=True)),
             dilation=_integers(dilation),
-            groups=index(groups),
+            groups=_integers((groups,))[0],
             transposed=transposed,
             output_padding=_integers(output_padding),
             memory_format="channels_last" if channels_last else "contiguous",
@@ -120,7 +122,8 @@ def tensor_type(tensor: Tensor) -> TensorType:
 
 
 def _integers(values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(index, values))
+    """numpy's integers become Python's. Anything else is left for the problem to refuse by name."""
+    return tuple(int(value) if isinstance(value, Integral) else value for value in values)
 
 
 def _example(shape: Sequence[Any]) -> tuple[int, ...]:

@@ -159,18 +159,26 @@ def linear(
         residual = None if residual is None else residual.unsqueeze(-1)
     if bias is not None and weight.dim() == 2 and (bias.dim() != 1 or bias.shape[0] != weight.shape[0]):
         # torch takes any bias that broadcasts to the result. Such a one goes the way of an epilogue's operands.
-        addends = _addends(input, bias, residual, text)
+        addends = _addends(input, weight, bias, residual, text)
         text = with_addends(activation, text, len(operands), len(addends))
         bias, residual, activation, operands = None, None, None, (*operands, *addends)
     results = call(input, weight, bias, residual, operands, activation, text, ())
     return _returned([each.squeeze(-1) for each in results] if one_feature else results)
 
 
-def _addends(input: Tensor, bias: Tensor, residual: Tensor | None, epilogue: str | None) -> list[Tensor]:
+def _addends(
+    input: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, epilogue: str | None
+) -> list[Tensor]:
     if residual is not None and epilogue is not None:
         raise InvalidProblem("epilogue cannot be combined with activation or residual; write them into it")
     addends = [bias] if residual is None else [bias, residual]
+    shape = (*input.shape[:-1], weight.shape[0])
     for name, addend in zip(("bias", "residual"), addends):
+        pairs = zip(addend.shape[::-1], shape[::-1])
+        if addend.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):
+            raise InvalidProblem(
+                f"{name} of shape {list(addend.shape)} does not broadcast to the result's {list(shape)}"
+            )
         if addend.dtype != input.dtype:
             raise InvalidProblem(f"{name} has dtype {addend.dtype}, but input has dtype {input.dtype}")
     return addends
