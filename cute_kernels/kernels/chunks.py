@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
+from cutlass.cute.nvgpu import CopyUniversalOp
 
 from ..gemm_arguments import GemmArguments
 from ..gemm_spec import SLAB, WARPGROUP, GemmSpec
@@ -31,7 +32,10 @@ def accumulator_copy(spec: GemmSpec, op: Any, element: Any) -> cute.TiledCopy:
     """Moves a chunk between accumulator order and a (64, chunk) tensor, with ldmatrix or stmatrix."""
     # (thread, value) to row + 64 * column: a quad of lanes spans 8 columns, and a warp 16 rows.
     layout = cute.make_layout(((4, 8, 4), (2, 2, spec.chunk // 8)), stride=((128, 1, 16), (64, 8, 512)))
-    atom = cute.make_copy_atom(op(False, min(spec.chunk, 16) // 4), element)
+    if spec.chunk > 8:
+        atom = cute.make_copy_atom(op(False, 4), element)
+    else:  # DSL 4.9 emits a two-matrix stmatrix as four. Rows of 16 bytes are free of bank conflicts anyway.
+        atom = cute.make_copy_atom(CopyUniversalOp(), element, num_bits_per_copy=32)
     return cute.make_tiled_copy(atom, layout, (SLAB, spec.chunk))
 
 

@@ -6,7 +6,8 @@ from ..layouts.arithmetic import Index
 
 
 def _vector_at(base: cute.Pointer, offset: Index, width: int) -> cute.Tensor:
-    return cute.make_tensor((base + offset).align(width * base.dtype.width // 8), cute.make_layout(width))
+    address, alignment = (base + offset).toint(), width * base.dtype.width // 8
+    return cute.make_tensor(cute.make_ptr(base.dtype, address, base.memspace, assumed_align=alignment), width)
 
 
 def load_vector(base: cute.Pointer, offset: Index, width: int) -> cute.Tensor:
