@@ -44,14 +44,15 @@ def in_float64(value):
 
 
 def relative_error(actual, expected):
-    return float((in_float64(actual) - expected.detach()).norm() / expected.detach().norm())
+    return float((in_float64(actual) - expected.detach()).norm() / expected.detach().norm().clamp(min=1e-30))
 
 
 def assert_matches(actual, expected, roundings=2):
     """Within a few roundings of the float64 result, in the Euclidean norm. One rounding is on average eps / 4."""
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert ours.shape == theirs.shape
-        assert relative_error(ours, theirs) < roundings * torch.finfo(torch.bfloat16).eps / 2
+        error = relative_error(ours, theirs)
+        assert error < roundings * torch.finfo(torch.bfloat16).eps / 2, f"relative error {error:.3g}"
 
 
 def randomize_norms(model):

@@ -104,7 +104,7 @@ def three_results(m, x):
 
 CASES = {
     residual_block: ["batch_norm iadd relu", "batch_norm"],
-    vocoder: ["leaky_relu leaky_relu", "", ""],
+    vocoder: ["leaky_relu leaky_relu", ""],
     update_seen_through_a_view: [""],
     update_through_a_view: ["relu", ""],
     update_of_the_input: [""],
@@ -137,7 +137,9 @@ def test_fuses_only_what_keeps_the_meaning(function):
 
 
 def test_equal_results_are_computed_once_but_stay_distinct():
-    compiled, (one, other) = check(lambda m, x: ((h := m.b(x)).relu(), F.relu(h)), ["relu relu"], (2, 16, 1, 1))
+    compiled, (one, other) = check(
+        lambda m, x: ((h := m.b(x.to(memory_format=torch.channels_last))).relu(), F.relu(h)), ["relu relu"]
+    )
     assert len(next(iter(compiled.report)).problem.epilogue) == 1
     assert one.data_ptr() != other.data_ptr()
 

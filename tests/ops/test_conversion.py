@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import cute_kernels as ck
+from cute_kernels import planning
+from cute_kernels.registry.records import Tuned
+from cute_kernels.runtime import forget_plans
+from cute_kernels.tasks import Forward
 from tests.harness import assert_one_rounding, on_gpu, random_normal
 
 from .modelling import Compiled, assert_matches, in_float64
@@ -168,10 +172,29 @@ def fate_by_both_routes(layer, x):
     return converted
 
 
-def test_float32_follows_torchs_precision_switch(monkeypatch):
+@pytest.fixture
+def matmul():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_float32_follows_torchs_precision_switch(matmul):
     with on_gpu() as gpu, torch.no_grad():
         layer, x = nn.Linear(16, 24).to(gpu.device), random_normal((4, 16), "float32", gpu.device)
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+        matmul.fp32_precision = "ieee"
         assert "float32" in fate_by_both_routes(layer, x).reason and not gpu.launches
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        matmul.fp32_precision = "tf32"
         assert fate_by_both_routes(ck.revert(layer), x).reason is None and len(gpu.launches) == 2
+
+
+def test_layer_that_tuning_measured_as_slower_stays_on_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_REGISTRY", str(tmp_path))
+    task = Forward(ck.LinearProblem((4, 16), (24, 16), bias=True))
+    with on_gpu() as gpu, torch.no_grad():
+        layer, x = layer_on(gpu, nn.Linear(16, 24)), random_normal((4, 16), device=gpu.device)
+        where, choice = gpu.description, planning.plan(task, gpu.description).choice
+        for ours_us, reason, launches in ((13, "tuning measured 13.0 us against torch's 12.0 us", 0), (11, None, 2)):
+            ck.Registry(tmp_path).tunings.put(Tuned(task, where.arch.name, where.sm_count, choice, ours_us, 12))
+            forget_plans()
+            assert (fate_by_both_routes(ck.revert(layer), x).reason, len(gpu.launches)) == (reason, launches)

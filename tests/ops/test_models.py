@@ -41,7 +41,7 @@ def vae():
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-    return AutoencoderKL(**blocks, block_out_channels=(16, 32), norm_num_groups=4), (1, 3, 8, 12)
+    return AutoencoderKL(**blocks, block_out_channels=(16, 32), norm_num_groups=4), (2, 3, 8, 12)
 
 
 def result_of(output):
