@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage
 from torch.autograd import forward_ad, profiler
 from torch.nn import Parameter
 
@@ -12,6 +11,8 @@ from . import launching
 from .arguments import ConvOptions
 from .autograd import Call, differentiable
 from .library import FORWARD
+
+_PLAIN = (Tensor, Parameter)
 
 
 def call(
@@ -24,14 +25,21 @@ def call(
     epilogue: str | None,
     options: ConvOptions,
 ) -> list[Tensor]:
-    tensors = (input, weight, bias, residual, *operands)
-    if torch.compiler.is_compiling() or _is_intercepted() or not _are_plain(tensors):
-        op = FORWARD[1 if options else 0]
-        return op(input, weight, bias, residual, list(operands), activation, epilogue, False, *options)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        eager = Call(launching.forward, activation, epilogue, False, options)
-        return differentiable(eager, input, weight, bias, residual, operands)
-    return launching.forward(input, weight, bias, residual, operands, activation, epilogue, False, options)
+    if not (torch.compiler.is_compiling() or input.is_meta or _is_intercepted()):
+        requires_grad = False
+        for tensor in (input, weight, bias, residual, *operands):
+            if tensor is not None:
+                # The values of any other tensor are not simply those in its memory.
+                if type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor():
+                    break
+                requires_grad = requires_grad or tensor.requires_grad
+        else:
+            if requires_grad and torch.is_grad_enabled():
+                eager = Call(launching.forward, activation, epilogue, False, options)
+                return differentiable(eager, input, weight, bias, residual, operands)
+            return launching.forward(input, weight, bias, residual, operands, activation, epilogue, False, options)
+    op = FORWARD[1 if options else 0]
+    return op(input, weight, bias, residual, list(operands), activation, epilogue, False, *options)
 
 
 def _is_intercepted() -> bool:
@@ -44,15 +52,3 @@ def _is_intercepted() -> bool:
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
-
-
-def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether each tensor's values are simply those in its memory."""
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in (Tensor, Parameter) or not _has_storage(tensor):
-            return False
-        if tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor():
-            return False
-    return True

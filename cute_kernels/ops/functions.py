@@ -220,12 +220,14 @@ def _checked(
 ) -> tuple[Any, ...]:
     """The first four, as autocast wants them. Operands keep their dtype: the epilogue computes in float32 anyway."""
     tensors = (input, weight, bias, residual)
-    if not isinstance(operands, (tuple, list)):
-        raise TypeError(f"operands must be a tuple of tensors, not {type(operands).__name__}")
-    for position, tensor in enumerate((*tensors, *operands)):
-        if not isinstance(tensor, Tensor) and not (tensor is None and position in (2, 3)):
-            name = ("input", "weight", "bias", "residual", "each of the operands")[min(position, 4)]
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        raise TypeError(f"input and weight must be tensors, not {type(input).__name__} and {type(weight).__name__}")
+    if bias is not None and not isinstance(bias, Tensor):
+        raise TypeError(f"bias must be a tensor, not {type(bias).__name__}")
+    if residual is not None and not isinstance(residual, Tensor):
+        raise TypeError(f"residual must be a tensor, not {type(residual).__name__}")
+    if not isinstance(operands, (tuple, list)) or (operands and not all(isinstance(each, Tensor) for each in operands)):
+        raise TypeError("operands must be a tuple of tensors")
     if not torch._C._is_any_autocast_enabled():
         return tensors
     device = "cuda" if input.is_meta else input.device.type  # meta tensors stand for a run on a GPU

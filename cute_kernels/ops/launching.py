@@ -26,7 +26,12 @@ def forward(
     keep_preactivation: bool,
     options: ConvOptions,
 ) -> list[Tensor]:
-    tensors = [tensor for tensor in (input, weight, bias, residual, *operands) if tensor is not None]
+    tensors = [input, weight]
+    if bias is not None:
+        tensors.append(bias)
+    if residual is not None:
+        tensors.append(residual)
+    tensors += operands
     key = plan_key((bias is None, residual is None, activation, epilogue, keep_preactivation, options), tensors)
     known = recall(key)
     if known is None:

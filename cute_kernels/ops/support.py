@@ -16,7 +16,7 @@ def check_precision(problem: Problem) -> None:
         return
     # These two reflect the older `allow_tf32` switches too, whereas reading those raises once the newer ones are set.
     if isinstance(problem, ConvProblem):
-        name, precision = "torch.backends.cudnn.conv", torch.backends.cudnn.conv.fp32_precision
+        name, precision = "torch.backends.cudnn.conv", torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     else:
         name, precision = "torch.backends.cuda.matmul", torch.backends.cuda.matmul.fp32_precision
     if precision != "tf32":

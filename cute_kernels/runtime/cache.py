@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..errors import UnsupportedProblem
 from ..layouts.linear import VECTOR_BYTES
 from ..tasks import Task
 from .binding import bind
@@ -16,6 +17,9 @@ CAPACITY = 4096
 
 _plans: dict[Hashable, Any] = {}
 _writing = threading.Lock()
+
+# The dict behind os.environ, whose own `get` would be a tenth of a warm call.
+_environment = vars(os.environ)["_data"].get
 
 recall = _plans.get  # one dict lookup is atomic, so readers take no lock
 
@@ -36,9 +40,12 @@ def forget_plans() -> None:
 
 def plan_key(what: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:
     """All that `bind` depends on, given a value that settles the task for tensors of these shapes and dtypes."""
-    key = [what, active_driver(), os.environ.get("CUTE_KERNELS_REGISTRY"), os.environ.get("CUTE_KERNELS_JIT")]
-    for tensor in tensors:
-        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+    key = [what, active_driver(), _environment(b"CUTE_KERNELS_REGISTRY"), _environment(b"CUTE_KERNELS_JIT")]
+    try:
+        for tensor in tensors:
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+    except RuntimeError as error:
+        raise UnsupportedProblem("the kernels take dense tensors, not sparse or nested ones") from error
     return tuple(key)
 
 

@@ -1,5 +1,7 @@
 """Runs one of our functions and its float64 twin from torch on the same values, forward and backward."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -20,8 +22,9 @@ def assert_same(ours, theirs, tensors, check=assert_exact, make=small_integers):
     leaves = [position for position, tensor in enumerate(tensors) if tensor.requires_grad]
     if leaves:
         seeds = [make(result.shape, result.dtype, result.device, 90 + index) for index, result in enumerate(actual)]
-        gradients = torch.autograd.grad(actual, [tensors[position] for position in leaves], seeds)
-        references = torch.autograd.grad(expected, [twins[position] for position in leaves], list(map(twin, seeds)))
+        differentiate = partial(torch.autograd.grad, materialize_grads=True)
+        gradients = differentiate(actual, [tensors[position] for position in leaves], seeds)
+        references = differentiate(expected, [twins[position] for position in leaves], list(map(twin, seeds)))
         for gradient, wanted in zip(gradients, references):
             check(gradient, wanted)
     return actual[0]

@@ -78,6 +78,11 @@ def test_cpu_tensors_are_refused():
     assert "tensors are on cpu" in refusal(ck.LinearProblem((8, 8), (8, 8)), torch.device("cpu"))
 
 
+def test_sparse_tensors_are_refused():
+    with on_gpu() as gpu, pytest.raises(UNSUPPORTED, match="not sparse"):
+        ck.linear(spec(8, 8)(gpu.device), spec(8, 8)(gpu.device).to_sparse())
+
+
 def test_a_miss_with_compilation_off_gives_the_command(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTE_KERNELS_REGISTRY", str(tmp_path))
     monkeypatch.setenv("CUTE_KERNELS_JIT", "0")
