@@ -28,6 +28,7 @@ class Clocks:
 
     def agent(self, key, name):
         if key not in self._agents:
+            assert len(self.names) < self.width, "raise _ASYNCHRONOUS_AGENTS"
             self._agents[key] = len(self.names)
             self.names.append(name)
         return self._agents[key]

@@ -50,6 +50,14 @@ class Lanes:
     def warp_bits(self):
         return sum(1 << warp for warp in self.warps.tolist())
 
+    @cached_property
+    def bits(self):
+        return int.from_bytes(np.packbits(self.mask, bitorder="little"), "little")
+
+    @cached_property
+    def by_warp(self):
+        return [Lanes.of(self.mask & (np.arange(len(self.mask)) // WARP == warp)) for warp in self.warps]
+
     def split(self, predicate):
         """The lanes where `predicate` holds, and the others."""
         chosen = self.mask & predicate
@@ -130,7 +138,7 @@ class Team:
         self.local = np.full(size * self.program.local_bytes, 0xFF, np.uint8)
         self.register_limit = None
         self.copy_groups, self.copies = np.zeros(size, int), []  # cp.async: commits per lane, and those under way
-        self.store_queues = {}  # lane -> its bulk stores
+        self.store_queues = {}  # by the lanes that issue them
         self.wgmma_open, self.wgmma_groups, self.wgmma_commits, self.wgmma_fenced = [], deque(), 0, False
         registers = self.program.registers.initial.copy()
         for name, slot in self.program.registers.special.items():

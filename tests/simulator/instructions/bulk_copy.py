@@ -129,11 +129,11 @@ def _ranks(mask):
 
 
 class StoreQueue:
-    """One thread's bulk stores. Each reads shared memory, and later writes global memory, as late as it may."""
+    """The bulk stores of a warp's `lanes`. Each reads shared memory, and then writes global, as late as it may."""
 
-    def __init__(self, team, lane):
-        name = f"a TMA store of thread {team.first_warp * WARP + lane}"
-        self.agent = team.cluster.clocks.agent(self, name)
+    def __init__(self, team, lanes):
+        self.agent = team.cluster.clocks.agent(self, f"a TMA store ({team.describe(lanes)})")
+        self.clock = team.clock[lanes.warps[0]]
         self.commits = 0
         self.unread, self.unwritten = [], []  # of (group, ...)
         self._shared, self._random = team.cta.shared, team.launch.random
@@ -156,21 +156,28 @@ class StoreQueue:
 
 def _store(ins):
     target, source = _global_operand(ins, 0), shared_address(ins, 1)
+    operands = list(ins.reads)
 
     def step(r, path):
-        team, lanes = path.team, path.lanes
-        team.cluster.check_global_access(team, lanes)
-        for lane in lanes.listed:
-            (copy, coordinates), start = target(r, team.launch, lane), in_lane(source(r), lane)
-            copy.check(start, coordinates)
-            copy.check_store(coordinates)
-            if lane not in team.store_queues:
-                team.store_queues[lane] = StoreQueue(team, lane)
-            queue, stop = team.store_queues[lane], start + copy.bytes
-            chunks, group = slice(start // CHUNK, stop // CHUNK), queue.commits + 1
-            team.cta.shared.begin_asynchronous_read(chunks, start, stop, team.clock[lane // WARP], queue.agent, group)
-            team.cta.obligations[queue.agent] = group
-            queue.unread.append((group, chunks, partial(write, team, lanes, copy, coordinates)))
+        team = path.team
+        team.cluster.check_global_access(team, path.lanes)
+        for warp in path.lanes.by_warp:
+            if warp not in team.store_queues:
+                team.store_queues[warp] = StoreQueue(team, warp)
+            # The DSL has every lane of a warp issue the same store. One copy has the effect of them all.
+            for lanes, *_ in warp.grouped(*[r[slot] for slot in operands]):
+                issue(r, team, lanes, team.store_queues[warp])
+
+    def issue(r, team, lanes, queue):
+        lane = lanes.listed[0]
+        (copy, coordinates), start = target(r, team.launch, lane), in_lane(source(r), lane)
+        copy.check(start, coordinates)
+        copy.check_store(coordinates)
+        stop, group = start + copy.bytes, queue.commits + 1
+        chunks = slice(start // CHUNK, stop // CHUNK)
+        team.cta.shared.begin_asynchronous_read(chunks, start, stop, queue.clock, queue.agent, group)
+        team.cta.obligations[queue.agent] = group
+        queue.unread.append((group, chunks, partial(write, team, lanes, copy, coordinates)))
 
     def write(team, lanes, copy, coordinates, chunks):
         _later(ins, team, lanes, partial(copy.store, coordinates, chunks))
@@ -179,13 +186,13 @@ def _store(ins):
 
 
 def _queues(path):
-    return [(lane, queue) for lane, queue in path.team.store_queues.items() if path.lanes.mask[lane]]
+    return [queue for lanes, queue in path.team.store_queues.items() if not lanes.bits & ~path.lanes.bits]
 
 
 @instruction("cp.async.bulk.commit_group")
 def _commit(ins):
     def step(r, path):
-        for _, queue in _queues(path):
+        for queue in _queues(path):
             queue.commits += 1
 
     return step
@@ -196,10 +203,10 @@ def _wait(ins):
     newest, only_reads = int(ins.operands[0], 0), ins.has("read")
 
     def step(r, path):
-        for lane, queue in _queues(path):
-            group, clock = queue.commits - newest, path.team.clock[lane // WARP]
+        for queue in _queues(path):
+            group = queue.commits - newest
             queue.read_through(group)
-            clock[queue.agent] = max(clock[queue.agent], group)
+            queue.clock[queue.agent] = max(queue.clock[queue.agent], group)
             if not only_reads:
                 queue.write_through(group)
 
