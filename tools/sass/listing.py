@@ -1,0 +1,98 @@
+"""nvdisasm's listing of one kernel, as instructions and loops."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+_LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
+_TARGET = re.compile(r"`\((\.L_x_\d+)\)")
+_STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section).)*?\.zero\s+(\d+)", re.DOTALL)
+_RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
+
+
+class Instruction(NamedTuple):
+    opcode: str  # with its modifiers, such as UTMALDG.4D.IM2COL
+    operands: str
+
+    def matches(self, pattern: str) -> bool:
+        return re.fullmatch(rf"(?:{pattern})(\..*)?", self.opcode) is not None
+
+
+@dataclass(frozen=True)
+class Listing:
+    text: str
+
+    @classmethod
+    def of(cls, cubin: bytes) -> "Listing":
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.cubin")
+            path.write_bytes(cubin)
+            return cls(subprocess.run([nvdisasm(), path], capture_output=True, text=True, check=True).stdout)
+
+    @property
+    def registers(self) -> int:
+        """Per thread, at launch."""
+        return self._attribute("REGCOUNT")
+
+    @property
+    def local_bytes(self) -> int:
+        return max(self._attribute("FRAME_SIZE"), self._attribute("MIN_STACK_SIZE"))
+
+    @property
+    def static_shared_bytes(self) -> int:
+        return sum(max(0, int(size) - _RESERVED_SHARED) for size in _STATIC_SHARED.findall(self.text))
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self._code[0]
+
+    @cached_property
+    def loops(self) -> list[range]:
+        """From a label to the last branch back to it, shortest first."""
+        ends = {}
+        for position, instruction in enumerate(self.instructions):
+            if instruction.matches("BRA") and (target := _TARGET.search(instruction.operands)):
+                start = self._code[1][target[1]]
+                if start < position:
+                    ends[start] = position
+        return sorted((range(start, end + 1) for start, end in ends.items()), key=len)
+
+    def find(self, pattern: str, within: range | None = None) -> list[int]:
+        positions = range(len(self.instructions)) if within is None else within
+        return [position for position in positions if self.instructions[position].matches(pattern)]
+
+    def loops_around(self, pattern: str) -> list[range]:
+        """The innermost loop around each such instruction."""
+        innermost = (next((loop for loop in self.loops if found in loop), None) for found in self.find(pattern))
+        return [loop for loop in dict.fromkeys(innermost) if loop]
+
+    def depth(self, loop: range) -> int:
+        return sum(loop[0] in other and loop[-1] in other for other in self.loops)
+
+    @cached_property
+    def _code(self) -> tuple[list[Instruction], dict[str, int]]:
+        instructions: list[Instruction] = []
+        labels = {}
+        for label, opcode, operands in _LINE.findall(self.text):
+            if label:
+                labels[label] = len(instructions)
+            else:
+                instructions.append(Instruction(opcode, operands))
+        return instructions, labels
+
+    def _attribute(self, name: str) -> int:
+        found = re.search(rf"EIATTR_{name}\b.*?index@\([^)]*\)\s+/\*\w+\*/\s+\.word\s+(0x\w+)", self.text, re.DOTALL)
+        if found is None:
+            raise ValueError(f"the listing has no {name} attribute")
+        return int(found[1], 16)
+
+
+def nvdisasm() -> str:
+    """Raises PackageNotFoundError without the wheel."""
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm") or ()
+    return next(str(file.locate()) for file in files if file.stem == "nvdisasm")

@@ -1,0 +1,145 @@
+"""What a kernel's machine code must show. Each rule yields the ways in which it is broken."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from cute_kernels.architectures import Architecture
+from cute_kernels.gemm_spec import CONSUMERS, WARPGROUP, GemmSpec
+from cute_kernels.layouts.arithmetic import round_up
+from cute_kernels.spec import KernelSpec
+
+from .listing import Listing
+
+REGISTER_FILE = 65536  # per SM
+REGISTER_GRANULE = 8  # per thread
+# What NVIDIA's persistent Hopper GEMM example takes under the same DSL.
+LARGE_TILE, LARGE_STEP_INSTRUCTIONS = (128, 256, 64), 58
+# Integer division is a reciprocal and its corrections, or at 64 bits a call.
+_DIVISION = r"MUFU\.RCP\w*|U?I2F(\.\w+)*\.RP|CALL"
+_FRAGMENT_LOAD = "LDSM|LDS"
+_BARRIER_WAIT = r"SYNCS\.PHASECHK"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    spec: KernelSpec
+    arch: Architecture
+    listing: Listing
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.spec.shared_bytes + self.listing.static_shared_bytes
+
+    @cached_property
+    def consumer_loop(self) -> range | None:
+        """One K step of MMAs."""
+        return min(self.listing.loops_around("HGMMA|HMMA"), key=len, default=None)
+
+    @cached_property
+    def producer_loop(self) -> range | None:
+        """One K step of loads. It lies within the loop over tiles, where a residual's loads are."""
+        return max(self.listing.loops_around("UTMALDG"), key=self.listing.depth, default=None)
+
+    def broken_rules(self) -> list[str]:
+        faults = [fault for rule in RULES for fault in rule(self)]
+        if isinstance(self.spec, GemmSpec):
+            faults += [fault for gemm_rule in GEMM_RULES for fault in gemm_rule(self, self.spec)]
+        return faults
+
+
+def no_spills(kernel: Compiled) -> Iterator[str]:
+    listing = kernel.listing
+    stores, loads = listing.find("STL"), listing.find("LDL")
+    if listing.local_bytes or stores or loads:
+        yield f"spills: {listing.local_bytes} bytes of local memory, {len(stores)} stores and {len(loads)} loads"
+
+
+def fits_an_sm(kernel: Compiled) -> Iterator[str]:
+    if kernel.shared_bytes > kernel.arch.shared_bytes:
+        yield f"shared memory: {kernel.shared_bytes} bytes, of {kernel.arch.shared_bytes}"
+    if _allocation(kernel) > REGISTER_FILE:
+        yield f"registers: {_allocation(kernel)} for the CTA, of {REGISTER_FILE}"
+
+
+def instructions_of_the_spec(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    wanted = {
+        "HMMA" if spec.fragments else "HGMMA": True,
+        r"UTMALDG\..*IM2COL": "im2col" in (spec.a.loader, spec.b.loader),
+        r"UTMALDG\..*MULTICAST": spec.cluster > 1,
+        "UTMASTG": spec.store_stages > 0,
+    }
+    for pattern, needed in wanted.items():
+        if needed and not kernel.listing.find(pattern):
+            yield "missing instruction: " + pattern.replace(r"\..*", "...")
+    if not (kernel.consumer_loop and kernel.producer_loop):
+        yield "missing K loop: the MMAs or the TMA loads lie in none"
+
+
+def register_split(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """A request for more than the CTA was launched with waits for ever."""
+    if spec.register_split is None:
+        return
+    found = [_targets(kernel.listing, action) for action in ("DEALLOC", "TRY_ALLOC")]
+    if found != [{target} for target in spec.register_split]:
+        yield f"setmaxnreg: the spec has {spec.register_split}, the code {[sorted(targets) for targets in found]}"
+    producer, consumer = spec.register_split
+    at_launch = _allocation(kernel) // spec.threads
+    if (producer + CONSUMERS * consumer) * WARPGROUP > _allocation(kernel) or not producer <= at_launch <= consumer:
+        yield f"setmaxnreg budget: {spec.register_split} cannot be had from {at_launch} registers a thread"
+
+
+def wgmma_overlaps(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """Where ptxas cannot prove overlap safe, it makes each wgmma a group of its own and drains it at once."""
+    if spec.fragments or not kernel.consumer_loop:
+        return
+    step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]
+    groups = sum(one.matches("HGMMA") and "gsb" in one.operands for one in step)
+    drains = sum(one.matches(r"WARPGROUP\.DEPBAR") and one.operands.endswith("0x0") for one in step)
+    if groups != 1 or drains:
+        yield f"serialised wgmma: {groups} groups and {drains} full waits in a K step"
+
+
+def producer_never_divides(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    if kernel.producer_loop and (found := kernel.listing.find(_DIVISION, kernel.producer_loop)):
+        yield f"division in the producer's K loop: {kernel.listing.instructions[found[0]].opcode}"
+
+
+def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    length = len(kernel.consumer_loop or ())
+    large = (spec.tile_m, spec.tile_n, spec.tile_k) == LARGE_TILE and not spec.fragments
+    if large and length > LARGE_STEP_INSTRUCTIONS:
+        yield f"long K step: {length} consumer instructions, of {LARGE_STEP_INSTRUCTIONS}"
+
+
+def fragments_interleave(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """Loads go between MMAs, and the next stage's first loads go before this stage's last MMAs."""
+    if spec.fragments != 2 or not kernel.consumer_loop:
+        return
+    letters = {"L": _FRAGMENT_LOAD, "M": "HMMA", "W": _BARRIER_WAIT}
+    step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]
+    order = "".join(letter for one in step for letter, pattern in letters.items() if one.matches(pattern))
+    if not re.search("L.*M.*W.*L.*M", order):
+        runs = re.sub(r"(.)\1+", r"\1", order)
+        yield f"fragments not interleaved: Loads, MMAs and barrier Waits go {runs}"
+
+
+RULES: tuple[Callable[[Compiled], Iterator[str]], ...] = (no_spills, fits_an_sm)
+GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
+    instructions_of_the_spec,
+    register_split,
+    wgmma_overlaps,
+    producer_never_divides,
+    short_consumer_step,
+    fragments_interleave,
+)
+
+
+def _allocation(kernel: Compiled) -> int:
+    return round_up(kernel.listing.registers, REGISTER_GRANULE) * kernel.spec.threads
+
+
+def _targets(listing: Listing, action: str) -> set[int]:
+    found = listing.find(rf"USETMAXREG\.{action}")
+    return {int(listing.instructions[position].operands.split()[-1], 16) for position in found}
