@@ -38,7 +38,7 @@ def coalesce(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, in
 
 
 def widest_vector(shape: Sequence[int], strides: Sequence[int], element_bytes: int, alignment: int) -> int:
-    """The most consecutive flat indices that one aligned access covers. `alignment` is the first element's, in bytes."""
+    """How many flat indices one aligned access covers, given the first one's `alignment` in bytes."""
     (run, step), *outer = coalesce(shape, strides)
     width = min(VECTOR_BYTES, alignment) // element_bytes if step == 1 else 1
     while width > 1 and (run % width or any(stride % width for _, stride in outer)):
@@ -62,7 +62,7 @@ class LinearView(NamedTuple):
         vector: int = 1,
         rank: int | None = None,
     ) -> "LinearView":
-        """A view whose flat index counts vectors in row-major order: the cheapest one, or one of exactly `rank` modes."""
+        """A view whose flat index counts vectors in row-major order: the cheapest, or one of `rank` modes."""
         if broadcast_to is not None:
             strides = broadcast_strides(shape, strides, broadcast_to)
             shape = broadcast_to if isinstance(broadcast_to, Sequence) else broadcast_to.shape
