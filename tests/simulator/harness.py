@@ -30,3 +30,32 @@ def launch(gpu, ptx, arguments, *, grid=1, threads=32, cluster=1, shared_bytes=0
     geometry = Geometry(grid, threads, cluster, shared_bytes, dependent)
     gpu.launch(kernel, geometry, ctypes.addressof(pointers), 0, tensors)
     return gpu.launches[-1]
+
+
+def kernel(body, parameters="", arch="sm_90a", directives=""):
+    """Wraps a body in a kernel. `parameters` are names: those that start with "map" are tensor maps, others 64 bits.
+
+    Each is in the register of its name, a map by its generic address. `%t` is the thread, and `%s` shared memory.
+    """
+    names = parameters.split()
+    declared = [f".param .align 64 .b8 p_{n}[128]" if n.startswith("map") else f".param .u64 p_{n}" for n in names]
+    loads = [
+        f"mov.b64 %{n}, p_{n}; cvta.param.u64 %{n}, %{n};" if n.startswith("map") else f"ld.param.u64 %{n}, [p_{n}];"
+        for n in names
+    ]
+    return f""".version 8.8
+        .target {arch}
+        .address_size 64
+        .extern .shared .align 1024 .b8 memory[];
+        .visible .entry test({", ".join(declared)}) {directives}
+        {{
+        .reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<16>, %t, %s; .reg .b64 %d<8>{"".join(f", %{n}" for n in names)};
+        {" ".join(loads)}
+        mov.u32 %t, %tid.x; mov.u32 %s, memory;
+        {body}
+        ret;
+        }}"""
+
+
+def wait(address, parity):
+    return f"{{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [{address}], {parity}; @!p bra again; }}"

@@ -201,7 +201,7 @@ class SharedMemory:
         if np.count_nonzero(self._last_write > known[warps : 2 * warps]):
             width = CHUNK // self.granule
             writers, times = (record.reshape(-1, width)[chunks] for record in (self._writer, self._written_at))
-            self._check_fenced(times, writers, known, error, self._addresses(chunks)[:, None], "written")
+            self._check_fenced(times, writers, known, error, self._addresses(chunks)[..., None], "written")
 
     def _check_fenced(self, times, warps, known, error, addresses, verb):
         unfenced = times > known[self.clocks.warps :].take(warps)

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ..decoding import instruction, lanewise
-from ..values import BITS, INTEGERS, SIGNED, UNSIGNED, as_signed, collapsed
+from ..values import BITS, INTEGERS, SIGNED, UNSIGNED, as_signed, collapsed, reader, writer
 
 _WRAPPING = {"add": operator.add, "sub": operator.sub, "and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
@@ -95,6 +95,28 @@ def _multiply(ins):
         product(r, path)
         value = r[d] + addend
         r[d] = value & mask if type(value) is int else value
+
+    return step
+
+
+@instruction("add.cc", "addc", "sub.cc", "subc", "mad.lo.cc", "mad.hi.cc", "madc", types=INTEGERS, modifiers="cc lo hi")
+def _with_carry(ins):
+    """Links of a chain of wider arithmetic. The carry flag is kept as a register."""
+    flag = ins.registers.slot("carry", 1, False)
+    d, sources = ins.target(), [ins.source(index) for index in range(1, len(ins.operands))]
+    read, write, unsigned = reader(ins.type), writer(ins.type), UNSIGNED[BITS[ins.type]]
+    carries_in, carries_out, subtracts = ins.parts[0].endswith("c"), ins.has("cc"), ins.has("sub", "subc")
+    multiply = _high_product if ins.has("hi") else operator.mul
+    ins.reads += [flag] * carries_in
+    ins.writes += [flag] * bool(carries_out)
+
+    def step(r, path):
+        *factors, b = (read(r[slot]) for slot in sources)
+        a, b, carry = reduce(multiply, factors).view(unsigned), b.view(unsigned), reader("pred")(carries_in and r[flag])
+        total = a - b - carry if subtracts else a + b + carry
+        r[d] = write(total)
+        if carries_out:
+            r[flag] = writer("pred")((total > a if subtracts else total < a) | carry & (total == a))
 
     return step
 
