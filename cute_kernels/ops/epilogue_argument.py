@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch._dynamo.variables.torch import get_overridable_functions
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..epilogue import ACCUMULATOR, Epilogue, Expr, operand
@@ -33,11 +35,17 @@ def epilogue_text(epilogue: EpilogueArgument, operand_count: int) -> str:
             raise TypeError(f"epilogue must be a function, not {epilogue!r}")
         return encode_epilogue(epilogue)
     if not torch.compiler.is_dynamo_compiling():
-        return encode_epilogue(trace_epilogue(epilogue, operand_count))
+        return _traced(epilogue, operand_count)
+    _let_dynamo_dispatch_activations()
     steps: list[Any] = [None] * (1 + operand_count)
     returned = epilogue(*[_Recorded(steps, position) for position in range(len(steps))])
     results = returned if isinstance(returned, (tuple, list)) else (returned,)
     return _replayed(operand_count, tuple(steps[1 + operand_count :]), tuple([_frozen(each) for each in results]))
+
+
+@torch.compiler.disable  # also reached after a graph break
+def _traced(function: Callable[..., Any], operand_count: int) -> str:
+    return encode_epilogue(trace_epilogue(function, operand_count))
 
 
 @torch.compiler.assume_constant_result
@@ -46,6 +54,13 @@ def with_addends(activation: str | None, epilogue: str | None, operand_count: in
     total = sum((operand(operand_count + position) for position in range(addend_count)), ACCUMULATOR)
     results = applied_epilogue(activation, epilogue)
     return encode_epilogue(tuple(expr.substitute({ACCUMULATOR: total}) for expr in results))
+
+
+@torch.compiler.assume_constant_result
+def _let_dynamo_dispatch_activations() -> None:
+    """Run eagerly, these take any object with `__torch_function__`, but Dynamo's list of such functions lacks them."""
+    in_place = (F.relu_, F.leaky_relu_, F.hardtanh_, F.elu_, torch.relu_, torch.clamp_, torch.sigmoid_)
+    get_overridable_functions().update((F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh, *in_place))
 
 
 class _Recorded:
@@ -113,4 +128,4 @@ def _replayed(operand_count: int, steps: tuple[Any, ...], results: tuple[Any, ..
                 values.append(target(*positional, **keywords))
         return tuple(map(thawed, results))
 
-    return encode_epilogue(trace_epilogue(replay, operand_count))
+    return _traced(replay, operand_count)

@@ -115,6 +115,20 @@ def test_a_compiled_epilogue_is_the_eager_one_even_after_a_constant_changes(dyna
     assert len(seen) == 5
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "fullgraph"),
+    [(lambda y: F.hardswish(F.relu_(F.tanh(y))), True), (lambda y: torch.where(~(y > 0), y, torch.tensor(2.0)), False)],
+)
+def test_epilogues_that_dynamo_does_not_expect_give_the_eager_tree(epilogue, fullgraph):
+    def layer(x, w):
+        return ck.linear(x, w, epilogue=epilogue)
+
+    torch.compiler.reset()
+    tensors = integers("meta", ROWS, MATRIX, grad=False)
+    compiled = torch.compile(layer, backend="eager", fullgraph=fullgraph)
+    assert called_problem(compiled, *tensors) == called_problem(layer, *tensors)
+
+
 def test_autocast_odd_shapes_and_unbatched_inputs_compile_without_a_break():
     def layers(x, w, vector, scalar):
         y = ck.conv_transpose1d(x, w, None, 2, 1, 1)

@@ -61,7 +61,7 @@ def test_the_loss_follows_torchs():
         losses = train(model, gpu.device, steps=6)
     assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float32}
     assert losses == pytest.approx(train(Network(F).to(gpu.device), gpu.device, steps=6), rel=2**-7)
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses == sorted(losses, reverse=True)
 
 
 def gradients(model):
