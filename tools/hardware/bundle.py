@@ -1,0 +1,49 @@
+"""The folder that goes to the GPU host: a manifest, and the kernels in one compressed archive."""
+
+import tarfile
+from pathlib import Path
+
+from cute_kernels.registry import Registry
+from cute_kernels.registry.files import State
+from cute_kernels.registry.sources import source_digest
+
+from ..measuring.results import CHECKOUT, BadInput, Row, git, read_json, write_json
+
+UPLOAD_LIMIT = 64 << 20
+_MANIFEST, _ARCHIVE = "manifest.json", "kernels.tar.xz"
+
+
+def pack(folder: Path, registry: Registry, manifest: Row) -> int:
+    """Takes the registry's current kernels for the manifest's architecture, and returns their number."""
+    entries = [entry for entry in registry.entries if entry.state is State.OK and entry.arch == manifest["arch"]]
+    folder.mkdir(parents=True, exist_ok=True)
+    private = folder / f".{_ARCHIVE}"
+    with tarfile.open(private, "w:xz") as archive:
+        for entry in entries:
+            archive.add(entry.path, entry.path.relative_to(registry.path).as_posix())
+    private.replace(folder / _ARCHIVE)
+    write_json(folder / _MANIFEST, manifest | {"sources": source_digest(), "kernels": len(entries)})
+    return len(entries)
+
+
+def unpack(folder: Path, destination: Path) -> Row:
+    """Returns the manifest."""
+    if not (folder / _MANIFEST).exists():
+        raise BadInput(f"{folder} is not prepared; where the DSL is installed, run tools/gpu_check.py prepare {folder}")
+    manifest = read_json(folder / _MANIFEST, "arch", "sm_count", "commit", "sources", "steps", "workloads")
+    if manifest["sources"] != source_digest():
+        raise BadInput(f"the kernels' source has changed since {folder} was prepared; prepare it again")
+    try:
+        with tarfile.open(folder / _ARCHIVE) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 and newer
+            archive.extractall(destination)
+    except (tarfile.TarError, EOFError) as error:
+        raise BadInput(f"{folder / _ARCHIVE} is damaged ({error}); prepare it again") from error
+    return manifest
+
+
+def upload_bytes(folder: Path) -> int:
+    """Of the folder, and of the checkout's files that git does not ignore."""
+    listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
+    paths = {CHECKOUT / name for name in listed.split("\0")} | set(folder.resolve().rglob("*"))
+    return sum(path.stat().st_size for path in paths if path.is_file())

@@ -1,0 +1,1 @@
+"""The parts of the benchmark: what is measured, on what, and how it is kept and shown."""

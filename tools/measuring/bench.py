@@ -1,0 +1,99 @@
+"""Where measurements are taken: on a GPU, or for a rehearsal in the simulator, where no time is real."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels.architectures import Gpu
+from cute_kernels.runtime.driver import active_driver
+from cute_kernels.runtime.timing import Contender, GraphClock, Timer
+
+from .results import REHEARSAL
+
+REHEARSAL_SM_COUNT = 4
+
+
+class WrongResult(Exception):
+    """A contender does not compute what torch does, so its time would mean nothing."""
+
+
+class StoppedClock:
+    """Says that everything takes a second."""
+
+    device = torch.device("cpu")
+    device_name = REHEARSAL
+    l2_bytes = 0
+
+    def capture(self, work: Callable[[], None]) -> None:
+        pass
+
+    def seconds(self, captured: None) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Bench:
+    timer: Timer
+
+    @property
+    def device(self) -> torch.device:
+        return self.timer.clock.device
+
+    @property
+    def gpu(self) -> Gpu:
+        return active_driver().describe(self.device)
+
+    @property
+    def rehearsal(self) -> bool:
+        return self.device.type != "cuda"
+
+    def race(self, contenders: Mapping[str, Contender], inputs: Sequence[Tensor]) -> dict[str, Any]:
+        """Each contender's time as `<name>_us`, and the GPU's state just after."""
+        times = self.timer.compare(contenders, inputs)
+        return {f"{name}_us": float(f"{time:.5g}") for name, time in times.items()} | self._sensors()
+
+    def is_usable(self) -> bool:
+        """After a kernel's fault, every later call in the process fails too."""
+        try:
+            torch.ones(1, device=self.device).item()
+        except RuntimeError:
+            return False
+        return True
+
+    def _sensors(self) -> dict[str, int]:
+        try:
+            return {"clock_mhz": torch.cuda.clock_rate(), "power_watts": torch.cuda.power_draw() // 1000}
+        except Exception:  # no nvidia-ml-py, or NVML's own errors on a GPU that hides these; the times still stand
+            return {}
+
+
+@contextmanager
+def open_bench(rehearse_arch: str | None = None) -> Iterator[Bench]:
+    """Torch is at its best inside: cuDNN times its algorithms, and nothing records gradients."""
+    earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        with torch.no_grad():
+            if rehearse_arch is None:
+                yield Bench(Timer(GraphClock()))
+            else:
+                with importlib.import_module("tests.simulator").simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT):
+                    yield Bench(Timer(StoppedClock()))
+    finally:
+        torch.backends.cudnn.benchmark = earlier
+
+
+def checked_error(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> float:
+    """The worst of the results' relative errors, in the Euclidean norm."""
+    errors = []
+    for result, reference in zip(results, expected, strict=True):
+        if result.shape != reference.shape:
+            raise WrongResult(f"{name} gives shape {list(result.shape)}, and torch {list(reference.shape)}")
+        errors.append(float((result.float() - reference).norm() / reference.float().norm()))
+        if not errors[-1] <= limit:  # NaN too
+            raise WrongResult(f"{name} differs from torch by {errors[-1]:.3g} of its norm; the limit is {limit:.3g}")
+    return float(f"{max(errors):.3g}")

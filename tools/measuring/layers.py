@@ -1,0 +1,201 @@
+"""The layers of workloads, in each variant, beside torch."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels import planning
+from cute_kernels.architectures import Gpu
+from cute_kernels.gemm_spec import GemmSpec
+from cute_kernels.planning.plans import Choice
+from cute_kernels.problems import ConvProblem, Problem
+from cute_kernels.registry import Registry, Request
+from cute_kernels.registry.build import Kernel, kernels_for
+from cute_kernels.registry.files import fingerprint
+from cute_kernels.runtime import bind
+from cute_kernels.runtime.timing import Contender
+from cute_kernels.runtime.torch_equivalent import ProductTask, empty_like_task, torch_equivalent, torch_settings
+from cute_kernels.runtime.tuning import fill_for_timing, tune_task
+from cute_kernels.stored import to_json
+from cute_kernels.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.tensor_type import DTYPE_BYTES
+from cute_kernels.workloads import Layer
+
+from .bench import Bench, WrongResult, checked_error
+
+# How much a measurement of each variant is worth. Times a layer's share of its model, that orders a run.
+VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "fragments2": 0.5, "fragments1": 0.5}
+TUNED_VARIANTS = ("bare", "fused")
+_FRAGMENTS = {"fragments1": 1, "fragments2": 2}
+_READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
+_ERROR_LIMIT = 0.02  # eager torch rounds to bfloat16, by up to 0.4%, after each operation
+
+
+@dataclass(frozen=True)
+class LayerJob:
+    workload: str
+    variant: str
+    problem: Problem
+    count: int
+    candidates: int = 1  # to tune over first
+    section = "layers"
+    patience = 120  # seconds
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        key = f"{self.workload}/{self.variant}/{fingerprint(to_json(self.problem))[:12]}"
+        named = {"workload": self.workload, "variant": self.variant, "layer": _label(self.problem)}
+        return {"key": key, **named, "dtype": self.problem.dtype, "count": self.count}
+
+    @property
+    def tasks(self) -> tuple[ProductTask, ...]:
+        return _tasks(self.problem, self.variant)
+
+    def choice(self, gpu: Gpu) -> Choice | None:
+        """The best with the variant's fragment buffering, if it has one and there is such a choice."""
+        if wanted := _FRAGMENTS.get(self.variant):
+            for choice in planning.choices(self.tasks[0], gpu):
+                if isinstance(choice.kernel, GemmSpec) and choice.kernel.fragments == wanted:
+                    return choice
+        return None
+
+    def kernels(self, registry: Registry, gpu: Gpu) -> list[Kernel]:
+        if choice := self.choice(gpu):
+            return [Kernel(spec, gpu.arch.name) for spec in planning.plan(self.tasks[0], gpu, choice).kernels]
+        requests = (Request(task, gpu.arch.name, gpu.sm_count, self.candidates) for task in self.tasks)
+        return [kernel for request in requests for kernel in kernels_for(registry, request)]
+
+    def measure(self, bench: Bench) -> dict[str, Any]:
+        # Only float32 gets torch's newer precision switches: once they are set, parts of Inductor refuse to run.
+        with torch_settings() if self.problem.dtype == "float32" else nullcontext():
+            return self._tune(bench) | self._race(bench)
+
+    def _tune(self, bench: Bench) -> dict[str, Any]:
+        task, registry = self.tasks[0], Registry.default()
+        if self.candidates == 1 or not isinstance(next(planning.choices(task, bench.gpu)).kernel, GemmSpec):
+            return {}
+        outcome = tune_task(task, registry, bench.timer, self.candidates)
+        if outcome.wrong:
+            raise WrongResult("; ".join(f"{_name(choice)}: {fault}" for choice, fault in outcome.wrong.items()))
+        return {"candidates_us": [[_name(choice), float(f"{us:.5g}")] for choice, us in outcome.times_us.items()]}
+
+    def _race(self, bench: Bench) -> dict[str, Any]:
+        tasks, inputs, choice = self.tasks, self._inputs(bench.device), self.choice(bench.gpu)
+        reads = [_READS[type(task)] for task in tasks] if len(tasks) > 1 else [range(len(inputs))]
+        bound = [bind(task, [inputs[at] for at in read], choice=choice) for task, read in zip(tasks, reads)]
+        contenders = {"ours": _in_turn(bound, reads), "torch": _in_turn([*map(_rival, tasks)], reads)}
+        if self.variant == "fused":
+            torch.compiler.reset()  # or the limit on recompiling one function would soon leave this rival eager
+            contenders["compiled"] = torch.compile(_rival(tasks[0]), fullgraph=True, dynamic=False)
+        expected = contenders["torch"](inputs)
+        errors = {name: checked_error(name, run(inputs), expected, _ERROR_LIMIT) for name, run in contenders.items()}
+        del expected
+        launches = [launch.spec.name for one in bound for launch in one.plan.launches]
+        flops = 2 * sum(task.macs for task in tasks)
+        return bench.race(contenders, inputs) | {"error": errors["ours"], "flops": flops, "launches": launches}
+
+    def _inputs(self, device: torch.device) -> list[Tensor]:
+        forward = self.tasks[0]
+        tensors = (*forward.inputs, *(forward.outputs if self.variant == "forward_backward" else ()))
+        inputs = [empty_like_task(forward, tensor, device) for tensor in tensors]
+        fill_for_timing(forward, inputs, torch.Generator(device).manual_seed(0))
+        return inputs
+
+
+def layer_jobs(
+    workloads: Mapping[str, Sequence[Layer]], variants: Sequence[str], gpu: Gpu, candidates: int = 1
+) -> list[LayerJob]:
+    """The most valuable first. Layers that a variant makes alike are one job."""
+    values = {}
+    for name, layers in workloads.items():
+        for variant in variants:
+            counts: Counter[Problem] = Counter()
+            for layer in layers:
+                for problem in _as_variant(layer.problem, variant, gpu):
+                    counts[problem] += layer.count
+            seconds = {problem: count * _roofline_seconds(problem, gpu) for problem, count in counts.items()}
+            for problem, count in counts.items():
+                job = LayerJob(name, variant, problem, count, candidates if variant in TUNED_VARIANTS else 1)
+                values[job] = VARIANTS[variant] * seconds[problem] / sum(seconds.values())
+    return sorted(values, key=lambda job: -values[job])
+
+
+def shrunk(layer: Layer) -> Layer:
+    """The same kind of layer, small enough for the simulator."""
+    problem, most = layer.problem.bare(), 16
+    if not isinstance(problem, ConvProblem):
+        return Layer(replace(problem, input=(most, most), weight=(most, most)), layer.count)
+    groups, taps = min(problem.groups, most), problem.weight[2:]
+    first, second = (
+        min(extent, max(1, most // groups)) for extent in (problem.weight[0] // problem.groups, problem.weight[1])
+    )
+    reach = [0 if problem.transposed else (tap - 1) * gap for tap, gap in zip(taps, problem.dilation)]
+    extents = [min(extent, span + 3) for extent, span in zip(problem.input[2:], reach)]
+    channels = groups * (first if problem.transposed else second)
+    small = replace(problem, input=(1, channels, *extents), weight=(groups * first, second, *taps), groups=groups)
+    return Layer(small, layer.count)
+
+
+def _as_variant(problem: Problem, variant: str, gpu: Gpu) -> Iterator[Problem]:
+    """Nothing, if the variant does not apply."""
+    bare = problem.bare()
+    if isinstance(bare, ConvProblem):
+        bare = replace(bare, memory_format="contiguous" if variant == "nchw" else "channels_last")
+    elif variant == "nchw":
+        return
+    if not bare.macs or (variant in _FRAGMENTS and next(planning.choices(Forward(bare), gpu)).kernel is None):
+        return
+    if variant == "fused":
+        yield replace(bare, bias=True, residual=True, activation=problem.activation or "relu")
+    else:
+        yield replace(bare, dtype="float32") if variant == "tf32" else bare
+
+
+def _tasks(problem: Problem, variant: str) -> tuple[ProductTask, ...]:
+    gradients = (InputGradient(problem), WeightGradient(problem)) if variant == "forward_backward" else ()
+    return Forward(problem), *gradients
+
+
+def _roofline_seconds(problem: Problem, gpu: Gpu) -> float:
+    task, arch = Forward(problem), gpu.arch
+    rate = arch.peak_macs_per_cycle * gpu.sm_count * arch.clock_hz * 2 / DTYPE_BYTES[problem.dtype]
+    moved = sum(tensor.nbytes for tensor in (*task.inputs, *task.outputs))
+    return max(problem.macs / rate, moved / arch.memory_bytes_per_second)
+
+
+def _in_turn(calls: Sequence[Contender], reads: Sequence[Sequence[int]]) -> Contender:
+    return lambda inputs: [result for call, read in zip(calls, reads) for result in call([inputs[at] for at in read])]
+
+
+def _rival(task: ProductTask) -> Contender:
+    """Torch copies a 1D convolution's input to contiguous, so it gets a channels-last one as 2D, of height 1."""
+    problem = task.problem
+    if not (isinstance(problem, ConvProblem) and problem.rank == 1 and problem.channels_last):
+        return partial(torch_equivalent, task)
+    leading = {"stride": 1, "dilation": 1, "padding": (0, 0), "output_padding": 0}
+    fields = {name: (first, *getattr(problem, name)) for name, first in leading.items()}
+    fields |= {name: (*getattr(problem, name)[:2], 1, getattr(problem, name)[2]) for name in ("input", "weight")}
+    flat = replace(task, problem=replace(problem, **fields))  # type: ignore[arg-type]
+    return lambda inputs: [y.squeeze(2) for y in torch_equivalent(flat, [x.unsqueeze(-2) for x in inputs])]
+
+
+def _label(problem: Problem) -> str:
+    words = ["linear", "x".join(map(str, problem.input)), "*", "x".join(map(str, problem.weight))]
+    if isinstance(problem, ConvProblem):
+        words[0] = f"conv{'_transpose' * problem.transposed}{problem.rank}d"
+        for name, values in (("stride", problem.stride), ("dilation", problem.dilation), ("groups", [problem.groups])):
+            if set(values) != {1}:
+                words.append(f"{name}={'x'.join(map(str, values))}")
+    return " ".join(words)
+
+
+def _name(choice: Choice) -> str:
+    return f"{choice.route}: {choice.kernel.name if choice.kernel else ''}" + f" / {choice.splits}" * (
+        choice.splits > 1
+    )

@@ -1,0 +1,103 @@
+"""The results file. It is whole after every measurement, so a run can stop anywhere and be resumed."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PUBLISHED = CHECKOUT / "docs" / "results"
+REHEARSAL = "REHEARSAL in the simulator (no time is real)"  # in place of a GPU's name
+SECTIONS = ("failures", "models", "layers")
+OUT_OF_TIME_STATUS, FAILED_STATUS = 3, 4  # of a tool; 1 is a crash, and 2 bad input
+
+Row = dict[str, Any]
+
+
+class BadInput(Exception):
+    """Ends a tool with a message and status 2."""
+
+
+class Results:
+    def __init__(self, path: Path, header: Row, restart: bool = False) -> None:
+        """`header` says what is measured and where. An earlier file is continued only if that is the same."""
+        if header["rehearsal"] and PUBLISHED in path.resolve().parents:
+            raise BadInput(f"{PUBLISHED} is for runs on a GPU, and this is a rehearsal")
+        self.path = path
+        self.data: Row = {**header, "planned": {}, **{section: [] for section in SECTIONS}}
+        if path.exists() and not restart:
+            self.data = read_results(path)
+            for name in ("gpu", "commit"):
+                if self.data[name] != header[name]:
+                    raise BadInput(
+                        f"{path} is of {name} {self.data[name]}, and this run of {header[name]}; "
+                        "name another file, or replace it with --restart"
+                    )
+
+    def holds(self, key: str, failures_count: bool = True) -> bool:
+        sections = SECTIONS if failures_count else SECTIONS[1:]
+        return any(row["key"] == key for section in sections for row in self.data[section])
+
+    def put(self, section: str, row: Row) -> None:
+        """Replaces whatever had the row's key."""
+        self._drop(row["key"])
+        self.data[section].append(row)
+        self.save()
+
+    def remove(self, key: str) -> None:
+        self._drop(key)
+        self.save()
+
+    def save(self) -> None:
+        write_json(self.path, self.data)
+
+    def _drop(self, key: str) -> None:
+        for section in SECTIONS:
+            self.data[section] = [row for row in self.data[section] if row["key"] != key]
+
+
+def read_json(path: Path, *fields: str) -> Row:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {path}: {error}") from error
+    if not isinstance(data, dict) or not data.keys() >= {*fields}:
+        raise BadInput(f"{path} is some other file: it must have the fields {', '.join(fields)}")
+    return data
+
+
+def read_results(path: Path) -> Row:
+    return read_json(path, "gpu", "commit", "rehearsal", "planned", *SECTIONS)
+
+
+def write_json(path: Path, data: Row) -> None:
+    """One line for each item of a list, so that two runs can be compared with diff. A kill leaves the earlier file."""
+
+    def lines(value: Any) -> str:
+        if not (isinstance(value, list) and value):
+            return json.dumps(value)
+        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    private = path.with_name(f".{path.name}")
+    private.write_text("{\n" + ",\n".join(f'  "{name}": {lines(value)}' for name, value in data.items()) + "\n}\n")
+    private.replace(path)
+
+
+def file_name(gpu: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", gpu.lower().removeprefix("nvidia"))) + ".json"
+
+
+def git(*arguments: str) -> str | None:
+    """None where there is no git or no repository, as in an uploaded copy."""
+    try:
+        return subprocess.run(["git", *arguments], cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def current_commit() -> str | None:
+    head = git("rev-parse", "HEAD")
+    changed = git("status", "--porcelain", "--", "cute_kernels", "layouts")
+    return head and head.strip() + "-dirty" * bool(changed)
