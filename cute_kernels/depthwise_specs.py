@@ -15,6 +15,7 @@ from .spec import KernelSpec
 from .stored import stored
 
 MOST_TAPS = 7  # whose weights, or sums, a thread keeps in registers beside a tile
+_LIGHT_OPERATIONS = {"accumulator", "operand", "constant", "add", "mul", "max", "sigmoid", "normal_cdf"}
 
 
 @stored("stencil")
@@ -53,6 +54,11 @@ class Stencil:
         return dict(sorted(readers.items()))
 
 
+def _resident_ctas(dtype: str, stencil: Stencil, walks: int) -> int:
+    """Three CTAs of 128 threads get 168 registers a thread, enough for the usual shapes. Two get all 255."""
+    return 3 if dtype != "float32" and stencil.taps <= MOST_TAPS and stencil.stride <= 2 and walks <= 1 else 2
+
+
 @stored("depthwise")
 @dataclass(frozen=True)
 class DepthwiseSpec(KernelSpec):
@@ -71,6 +77,12 @@ class DepthwiseSpec(KernelSpec):
     def name(self) -> str:
         return f"depthwise_{self.walks + 1}d_{self.stencil.name}_{self.dtype}"
 
+    @property
+    def resident_ctas(self) -> int:
+        operations = {node.op for expr in self.epilogue for node in expr.nodes()}
+        light = operations <= _LIGHT_OPERATIONS and len(self.operands) <= 2 and "float32" not in self.operands
+        return _resident_ctas(self.dtype, self.stencil, self.walks) if light else 2
+
 
 @stored("depthwise_filters")
 @dataclass(frozen=True)
@@ -87,6 +99,10 @@ class DepthwiseFiltersSpec(KernelSpec):
     @property
     def name(self) -> str:
         return f"depthwise_filters_{self.walks + 1}d_{self.stencil.name}_{self.dtype}"
+
+    @property
+    def resident_ctas(self) -> int:
+        return _resident_ctas(self.dtype, self.stencil, self.walks)
 
 
 class Line(NamedTuple):

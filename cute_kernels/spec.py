@@ -27,6 +27,11 @@ class KernelSpec(ABC):
         return 1
 
     @property
+    def resident_ctas(self) -> int:
+        """CTAs that must fit on one SM, which bounds a thread's registers."""
+        return 1
+
+    @property
     def shared_bytes(self) -> int:
         """Dynamic shared memory."""
         return 0

@@ -41,7 +41,8 @@ def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
             block=(spec.threads, 1, 1),
             cluster=(spec.cluster, 1, 1) if spec.cluster > 1 else None,
             smem=spec.shared_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=spec.resident_ctas,
+            preferred_smem_carveout=0,  # not part of the cubin; left out, the DSL would look for a GPU
         )
 
     with _TRACING, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():

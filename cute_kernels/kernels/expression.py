@@ -25,8 +25,9 @@ _LOG2_NORMAL_TAIL = (
     *(-0.00106718948, 8.97045463e-05, -4.92318795e-06, 1.57221984e-07, -2.2040538e-09),
 )
 
-# Minimax fit of sin(r) / r in r^2, for |r| <= 1.7. The margin over pi / 2 absorbs a misrounded count of half turns.
-_SINE, _SINE_RANGE = (1.0, -0.16666653, 0.00833290017, -0.00019797687, 2.58017552e-06), 1.7
+# Minimax fit of sin(r) / r in r^2, for |r| <= 2. The margin over pi / 2 absorbs the error in counting half turns, for
+# arguments up to 2^22.
+_SINE, _SINE_RANGE = (1.0, -0.16666614, 0.00833215379, -0.000197569592, 2.51289124e-06), 2.0
 _PI_IN_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
 

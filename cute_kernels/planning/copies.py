@@ -10,7 +10,7 @@ from ..spec import KernelSpec
 from ..tensor_type import DTYPE_BYTES
 from .plans import PlanBuilder
 from .region import Region
-from .traversal import has_aligned_rows, pieces, rows_of, simplified, view_of
+from .traversal import LAUNCH_LIMIT, boxes, cropped, has_aligned_rows, pieces, rows_of, simplified, view_of
 
 # Rows this short span a sector or two, so neighbouring threads coalesce without shared memory.
 _SHORT_ROW = 16
@@ -33,10 +33,11 @@ def copy(builder: PlanBuilder, source: Region, destination: Region, purpose: str
         return
     destination, source = simplified((destination, source), keep_last=padded)
     axis = transposed_axis(source, destination)
-    if axis is not None:
-        source, destination = source.move(axis, -2), destination.move(axis, -2)
-    for destination_piece, source_piece in pieces((destination, source), STRIDED):
-        (_copy_linearly if axis is None else _transpose)(builder, source_piece, destination_piece, purpose)
+    if axis is None:
+        for destination_piece, source_piece in pieces((destination, source), STRIDED):
+            _copy_linearly(builder, source_piece, destination_piece, purpose)
+    else:
+        _transpose(builder, source.move(axis, -2), destination.move(axis, -2), purpose)
 
 
 def reordered(builder: PlanBuilder, source: Region, order: Sequence[int], purpose: str) -> Region:
@@ -66,15 +67,18 @@ def _copy_linearly(builder: PlanBuilder, source: Region, destination: Region, pu
 
 def _transpose(builder: PlanBuilder, source: Region, destination: Region, purpose: str) -> None:
     spec = TransposeSpec(source.element_bytes)
-    shape = (*destination.shape[:-2], *(ceil_div(extent, spec.tile) for extent in destination.shape[-2:]))
-    tiles = [
-        region._replace(
-            shape=shape, strides=(*region.strides[:-2], *(spec.tile * step for step in region.strides[-2:]))
-        )
-        for region in (source, destination)
-    ]
-    arguments = TransposeArguments(_matrix(source.move(-1, -2)), _matrix(destination), view_of(tiles, STRIDED))
-    builder.launch(spec, prod(shape), arguments, purpose)
+    for *outer, rows, columns in boxes(_tiles(destination, spec.tile).shape, STRIDED, LAUNCH_LIMIT // spec.threads):
+        box = (*outer, *((start * spec.tile, length * spec.tile) for start, length in (rows, columns)))
+        written, read = cropped(destination, box, STRIDED), cropped(source, box, STRIDED)
+        tiles = [_tiles(region._replace(shape=written.shape), spec.tile) for region in (read, written)]
+        arguments = TransposeArguments(_matrix(read.move(-1, -2)), _matrix(written), view_of(tiles, STRIDED))
+        builder.launch(spec, tiles[0].size, arguments, purpose)
+
+
+def _tiles(region: Region, side: int) -> Region:
+    """The corners of the squares that cover the last two axes."""
+    shape = (*region.shape[:-2], *(ceil_div(extent, side) for extent in region.shape[-2:]))
+    return region._replace(shape=shape, strides=(*region.strides[:-2], *(side * step for step in region.strides[-2:])))
 
 
 def _matrix(region: Region) -> Matrix:

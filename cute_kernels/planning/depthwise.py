@@ -30,7 +30,6 @@ from .region import Region
 from .sums import sum_into
 from .traversal import LAUNCH_LIMIT, has_aligned_rows
 
-_RESIDENT_THREADS = 384  # per SM, at the 168 registers that the widest weight-gradient stencil takes
 _TILES_PER_PARTIAL = 4  # at least; fewer would write more in partials than they read
 
 # A mode of a kernel's index: its extent, and its stride in each tensor.
@@ -81,7 +80,7 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
 
     *walked, line = shapes.axes(contraction.axes)
     if forward or line.stride == 1:
-        tiling = stencils.gathering(line if forward else stencils.mirrored(line), 1 if shapes.point_line else None)
+        tiling = stencils.gathering(line if forward else stencils.mirrored(line), source.element_bytes)
         reads, writes = tiling.image, tiling.features
         filters = filters if forward else _reversed_line(filters)
     else:
@@ -128,24 +127,24 @@ def _plan_filters(builder: PlanBuilder, contraction: Contraction, shapes: _Shape
     image = _readable(builder, shapes.of(contraction.image), "input")
     features = _readable(builder, shapes.of(contraction.features), "gradient")
     *walked, line = shapes.axes(contraction.axes)
-    tiling = stencils.gathering(line)
+    tiling = stencils.gathering(line, image.element_bytes)
     chunks = ceil_div(line.taps, MOST_TAPS)
     stencil = Stencil(ceil_div(line.taps, chunks), tiling.stencil.stride, tiling.stencil.tile)
     spec = DepthwiseFiltersSpec(contraction.dtype, stencil, len(walked))
-    walks = tuple(stencils.walk_of_image(axis, pitch, 0) for axis, pitch in zip(walked, image.strides[1:]))
+    walks = tuple(stencils.walk_of_image(axis, pitch, 0) for axis, pitch in zip(walked, image.strides[1:]))[::-1]
 
     outputs = [(axis.outputs, (0, stride)) for axis, stride in zip(walked, features.strides[1:])]
     tile_modes: list[_Mode] = [(tiling.tiles, (0, 0)), (tiling.phases, (0, 0)), *outputs]
     batches = _batches((image, features), tile_modes)
     taps, channels = [axis.taps for axis in walked], image.shape[-1]
-    resident = builder.gpu.sm_count * _RESIDENT_THREADS // (prod(taps) * chunks * channels // RUN)
+    one_wave = builder.gpu.sm_count * spec.resident_ctas * spec.threads // (prod(taps) * chunks * channels // RUN)
     tile_count = batches[0][0].shape[0] * prod(extent for extent, _ in tile_modes)
-    parts = max(min(resident, tile_count // _TILES_PER_PARTIAL), 1)
+    parts = max(min(one_wave, tile_count // _TILES_PER_PARTIAL), 1)
     partials = builder.workspace((len(batches) * parts, *taps, chunks * stencil.taps, channels), "float32")
 
     # Of the walks' taps, only a multiplier's moves along the features.
     moves = [features.strides[1] * (shapes.multiplier > 1), *[0] * len(taps)]
-    threads, count = _view(
+    threads = _view(
         [
             (parts, (0, 0, partials.strides[0])),
             (chunks, (0, 0, stencil.taps * channels)),
@@ -156,9 +155,8 @@ def _plan_filters(builder: PlanBuilder, contraction: Contraction, shapes: _Shape
     for number, batch in enumerate(batches):
         tiles = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *tile_modes])
         lines = _line(batch[0]), _line(batch[1]), _line(partials.narrow(0, number * parts, parts))
-        geometry = tiling.image, tiling.features, walks[::-1]
-        arguments = DepthwiseFiltersArguments(*lines, threads, count, *tiles, parts, *geometry)
-        builder.launch(spec, ceil_div(count, spec.threads), arguments, "depthwise weight gradient")
+        arguments = DepthwiseFiltersArguments(*lines, *threads, *tiles, parts, tiling.image, tiling.features, walks)
+        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise weight gradient")
     useful = partials.narrow(-2, 0, line.taps).narrow(-1, 0, shapes.channels)
     sum_into(builder, useful, shapes.of_filters(contraction.filters), "sum the partials")
 

@@ -3,7 +3,7 @@
 from math import gcd
 from typing import NamedTuple
 
-from ..depthwise_specs import MOST_TAPS, Ruler, Stencil, Walk
+from ..depthwise_specs import Ruler, Stencil, Walk
 from ..layouts.arithmetic import Wide, ceil_div
 from ..layouts.fast_divmod import FastDivmod
 from ..layouts.im2col import Axis
@@ -20,17 +20,22 @@ class Tiling(NamedTuple):
     features: Ruler
 
 
-def gathering(axis: Axis, tile: int | None = None) -> Tiling:
+def gathering(axis: Axis, element_bytes: int) -> Tiling:
     """Tiles of features. Outputs `phases` apart have windows on one lattice, whatever the dilation."""
     common = gcd(axis.stride, axis.dilation)
     stride, phases = axis.stride // common, axis.dilation // common
-    # Networks with filters of 7 have images whose sides are multiples of 7. A stride widens a tile's window.
-    tile = tile or (MOST_TAPS if (axis.taps, stride) == (MOST_TAPS, 1) else max(_LONGEST_TILE // stride, 1))
+    tile = 1 if axis is POINT else _tile(axis.taps, stride, element_bytes)
     span = phases * tile
     image = Ruler(-axis.padding, axis.stride, span * axis.stride, axis.dilation, axis.extent)
     features = Ruler(0, 1, span, phases, axis.outputs)
     stencil = Stencil(axis.taps, stride, tile)
     return Tiling(stencil, min(phases, axis.outputs), ceil_div(axis.outputs, span), image, features)
+
+
+def _tile(taps: int, stride: int, element_bytes: int) -> int:
+    if (taps, stride, element_bytes) == (7, 1, 2):
+        return 7  # networks with filters of 7 have images whose sides are multiples of 7
+    return max(_LONGEST_TILE // (stride * element_bytes // 2), 1)  # a tile's whole window sits in registers
 
 
 def can_scatter(axis: Axis) -> bool:
@@ -53,7 +58,7 @@ def scattering(axis: Axis) -> Tiling:
 def mirrored(axis: Axis) -> Axis:
     """With a stride of 1, the image is a convolution of the features with the filter reversed."""
     padding = (axis.taps - 1) * axis.dilation - axis.padding
-    return axis._replace(extent=axis.outputs, outputs=axis.extent, padding=padding)
+    return axis if axis is POINT else axis._replace(extent=axis.outputs, outputs=axis.extent, padding=padding)
 
 
 def walk_of_image(axis: Axis, pitch: int, filter_pitch: int) -> Walk:

@@ -11,7 +11,7 @@ from ..tasks import Sum
 from .copies import reordered
 from .plans import PlanBuilder
 from .region import Region
-from .traversal import BUSY_THREADS, boxes, cropped, pieces, rows_of, simplified, view_of
+from .traversal import BUSY_THREADS, LAUNCH_LIMIT, boxes, cropped, pieces, rows_of, simplified, view_of
 
 _RUNS_PER_THREAD = 4  # what the kernel loads at once; sharing them out further gains nothing
 _RUNS_WORTH_A_LAUNCH = 16  # per thread
@@ -59,7 +59,7 @@ def sum_into(builder: PlanBuilder, source: Region, result: Region, purpose: str)
     axes = _sorted_axes(source, result)
     if len(axes.summed.shape) > spec.rank:
         axes = _sorted_axes(_summed_axes_together(builder, source, result), result)
-    slabs = list(boxes(axes.summed.shape, spec.rank))
+    slabs = list(boxes(axes.summed.shape, spec.rank, LAUNCH_LIMIT))
     splits = _splits(builder, axes)
     if len(slabs) <= 1 and splits == 1:
         _launch(builder, spec, axes, 1, 0, purpose)

@@ -38,7 +38,7 @@ def simplified(regions: Sequence[Region], keep_last: bool = False) -> list[Regio
     ]
 
 
-def boxes(shape: Sequence[int], rank: int, limit: int = LAUNCH_LIMIT) -> Iterator[Box]:
+def boxes(shape: Sequence[int], rank: int, limit: int) -> Iterator[Box]:
     """Covers a shape with boxes of at most `limit` elements that extend along its last `rank` axes only."""
     lengths = []
     for depth, extent in enumerate(reversed(shape)):
@@ -60,7 +60,7 @@ def cropped(region: Region, box: Box, rank: int) -> Region:
 
 def pieces(regions: Sequence[Region], rank: int) -> Iterator[list[Region]]:
     """The regions' parts for each launch of a kernel whose views have `rank` modes."""
-    for box in boxes(regions[0].shape, rank):
+    for box in boxes(regions[0].shape, rank, LAUNCH_LIMIT):
         yield [cropped(region, box, rank) for region in regions]
 
 

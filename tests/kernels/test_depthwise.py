@@ -1,0 +1,115 @@
+from math import inf
+from random import Random
+
+import pytest
+
+from cute_kernels.epilogue import ACCUMULATOR, operand
+from cute_kernels.planning import depthwise
+from cute_kernels.problems import ConvProblem
+from cute_kernels.runtime import bind
+from cute_kernels.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.tensor_type import TensorType
+from tests.harness import VIEWS, assert_one_rounding, on_gpu, random_normal, reference, task_inputs, viewed
+
+from .checks import check_exact, three_passes
+
+
+def problem_of(extents, taps, channels=16, multiplier=1, batch=2, transposed=False, **fields):
+    weight = (channels, multiplier) if transposed else (channels * multiplier, 1)
+    return ConvProblem((batch, channels, *extents), (*weight, *taps), groups=channels, transposed=transposed, **fields)
+
+
+PROBLEMS = {
+    "convnext": problem_of((9, 15), (7, 7), 96, padding=3, bias=True),
+    "3x3": problem_of((9, 19), (3, 3), 40, padding=1, bias=True, residual=True, activation="relu"),
+    "3x3_stride_2": problem_of((10, 19), (3, 3), stride=2, padding=1),
+    "dilated": problem_of((9, 37), (3, 3), dilation=(3, 2), padding=((0, 4), (5, 1))),
+    "stride_and_dilation_coprime": problem_of((11, 61), (2, 3), stride=(3, 2), dilation=(2, 3), padding=(1, 4)),
+    "stride_and_dilation_share_a_factor": problem_of((9, 41), (3, 3), stride=(2, 4), dilation=2, padding=3),
+    "wide_stride": problem_of((70,), (4,), stride=11, padding=2),
+    "long_filter": problem_of((50,), (31,), padding=((30, 0),)),
+    "long_strided_filter": problem_of((70,), (17,), stride=3, padding=5, dtype="float16"),
+    "volume": problem_of((4, 5, 9), (2, 3, 3), 8, stride=(2, 1, 1), padding=1),
+    "multiplier": problem_of((7, 9), (3, 3), 12, 3, padding=1, stride=(2, 1), bias=True, residual=True),
+    "odd_channels": problem_of((5, 9), (3, 3), 5, padding=1, bias=True, residual=True, activation="relu"),
+    "contiguous": problem_of((7, 7), (3, 3), 24, padding=1, stride=2, memory_format="contiguous"),
+    "float32": problem_of((6, 15), (7, 7), 12, padding=3, bias=True, dtype="float32"),
+    "transposed": problem_of((4, 9), (4, 4), transposed=True, stride=2, padding=1, output_padding=1, bias=True),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_three_passes(name):
+    with on_gpu() as gpu:
+        for task in three_passes(PROBLEMS[name]):
+            check_exact(gpu, task)
+    assert sum("depthwise" in launch.symbol for launch in gpu.launches) == 3
+
+
+def test_dense_channels_last_stages_only_the_weight():
+    with on_gpu() as gpu:
+        check_exact(gpu, Forward(PROBLEMS["3x3"]))
+    assert len(gpu.launches) == 2
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_placement(view):
+    with on_gpu() as gpu:
+        for task in three_passes(PROBLEMS["3x3"]):
+            inputs = task_inputs(task, gpu.device)
+            check_exact(gpu, task, inputs=[viewed(each, view) if each.dim() == 4 else each for each in inputs])
+
+
+@pytest.mark.parametrize("shapes", [((2, 1, 5, 1), (9,)), ((1,), (2, 24, 1, 1))])
+@pytest.mark.parametrize("multiplier", [1, 3])
+def test_broadcast_operands_and_two_results(shapes, multiplier):
+    operands = (TensorType(shapes[0], "float32"), TensorType(shapes[1], "bfloat16"))
+    epilogue = (ACCUMULATOR * operand(0) + operand(1), ACCUMULATOR - operand(1))
+    problem = problem_of((5, 9), (3, 3), 24 // multiplier, multiplier, padding=1, epilogue=epilogue, operands=operands)
+    with on_gpu() as gpu:
+        check_exact(gpu, Forward(problem))
+
+
+def test_random_values_are_rounded_once():
+    with on_gpu() as gpu:
+        for task in three_passes(PROBLEMS["convnext"]):
+            inputs = task_inputs(task, gpu.device, random_normal)
+            assert_one_rounding(*bind(task, inputs)(inputs), *reference(task, inputs))
+
+
+def test_an_infinity_reaches_only_the_sums_that_hold_it():
+    problem = problem_of((5, 7), (3, 3))
+    with on_gpu() as gpu:
+        for task, image in ((Forward(problem), 0), (WeightGradient(problem), 1), (InputGradient(problem), 0)):
+            inputs = task_inputs(task, gpu.device)
+            inputs[image][1, 3, -1, -1] = inf
+            check_exact(gpu, task, inputs=inputs)
+
+
+def test_each_pixel_is_loaded_once_per_filter_row():
+    with on_gpu() as gpu:
+        check_exact(gpu, Forward(problem_of((7, 13), (7, 7), 64, batch=4, bias=True)))
+    if gpu.simulated:  # one warp: 7 rows of 13 pixels and 7 weights, and the bias of 7 outputs
+        assert gpu.launches[-1].count("ld.global") == 7 * (13 + 7) + 7
+
+
+def test_a_batch_may_take_several_launches(monkeypatch):
+    monkeypatch.setattr(depthwise, "LAUNCH_LIMIT", 100)
+    with on_gpu() as gpu:
+        for task in three_passes(problem_of((5, 19), (3, 3), batch=7, padding=1)):
+            check_exact(gpu, task)
+    assert sum("depthwise" in launch.symbol for launch in gpu.launches) == 3 + 3 + 2
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
+def test_random_geometry(seed):
+    random = Random(seed)
+    rank, transposed = 1 + seed % 3, random.random() < 0.4
+    taps, stride, dilation = ([random.randint(1, most) for _ in range(rank)] for most in (9 // rank, 4, 3))
+    extents = [(each - 1) * step + random.randint(1, 24 // rank) for each, step in zip(taps, dilation)]
+    padding = [(random.randrange(each), 0) if transposed else random.choices(range(5), k=2) for each in extents]
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "transposed": transposed}
+    problem = problem_of(extents, taps, random.choice((2, 8, 11)), random.choice((1, 1, 2)), **geometry)
+    with on_gpu(seed=seed) as gpu:
+        for task in three_passes(problem):
+            check_exact(gpu, task)
