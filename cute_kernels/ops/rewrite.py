@@ -138,12 +138,8 @@ class Rewriter:
         node, result = operand.node, example(product)
         if operand.role == "tensor":
             value = example(node)
-            whole = (
-                value.ndim == len(order)
-                and hints(value.shape) == hints(result.shape)
-                and 0 not in hints(value.stride())
-            )
-            return self._call(arranged, node, order) if whole else node
+            whole = hints(value.shape) == hints(result.shape) and 0 not in hints(value.stride())
+            return self._call(arranged, node, order) if whole and value.ndim == len(order) else node
         if operand.role != "channels":
             node = self._folded(operand, product)
         return self._call(torch.reshape, node, channel_shape(-1, result.ndim))
@@ -158,7 +154,11 @@ class Rewriter:
     def _batched(self, function: Any, item: tuple[Any, ...], sources: list[Node], product: Node) -> Node:
         """`function(item)[0]`. Items made of graph inputs, which are there from the start, share one call."""
         shared = all(source.op == "placeholder" and source not in self._dataflow.volatile for source in sources)
-        group = (function, self._dataflow.region(product), example(product).device) if shared else (product, item)
+        # Autograd gives every result of a foreach operation a gradient if one has, which would thaw frozen layers.
+        trained = any(example(source).requires_grad for source in sources)
+        group = (
+            (function, self._dataflow.region(product), example(product).device, trained) if shared else (product, item)
+        )
         if group not in self._batches:
             self._batches[group] = self._graph.call_function(function)
         batch = self._batches[group]
@@ -173,9 +173,8 @@ class Rewriter:
 def _is_ready(weight: Tensor, dtype: torch.dtype) -> bool:
     shape, strides = hints(weight.shape), hints(weight.stride())
     wanted = dense_strides(shape, channels_last=True)  # type: ignore[arg-type]
-    return weight.dtype == dtype and all(
-        extent == 1 or have == want for extent, have, want in zip(shape, strides, wanted)
-    )
+    in_place = all(extent == 1 or have == want for extent, have, want in zip(shape, strides, wanted))
+    return in_place and weight.dtype == dtype
 
 
 def _memory_order(node: Node) -> list[int]:

@@ -148,8 +148,11 @@ def test_product_waits_for_a_later_operand():
     check(lambda m, x: m.a(x) + m.linear(x.mean((2, 3)))[:, :, None, None], ["add", ""])
 
 
-def test_prelu_on_an_unbatched_transposed_convolution():
-    check(lambda m, x: F.conv_transpose1d(x, m.a.weight[..., 0], None, 2, 1, 1).T.relu(), [""], (16, 9))
+def test_unbatched_transposed_convolution():
+    check(lambda m, x: F.conv_transpose1d(x, m.a.weight[..., 0], None, 2, 1, 1).relu(), ["relu"], (16, 9))
+
+
+def test_prelu_after_a_call_with_keywords():
     check(lambda m, x: m.prelu(F.conv2d(x, weight=m.a.weight, padding="same")), ["prelu"])
 
 
@@ -243,6 +246,12 @@ def test_gradients_reach_the_input_the_weight_and_a_frozen_batch_norm(function):
         assert compiled.fused == ["batch_norm add silu"]
 
 
+def test_frozen_layer_stays_frozen():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3).requires_grad_(False), nn.Conv2d(8, 8, 3)).to("meta", torch.bfloat16)
+    results = Compiled(lambda x: [layer(x) for layer in model])(torch.empty(2, 8, 5, 6, device="meta").bfloat16())
+    assert [result.requires_grad for result in results] == [False, True]
+
+
 def test_layer_that_cannot_run_stays_on_torch_with_its_reason():
     compiled = fused_on_meta(lambda m, x: m.a(x).relu(), torch.float64)
     (fate,) = compiled.report
@@ -275,3 +284,20 @@ def test_with_inductor_by_the_entry_point():
         "b  [2, 16, 5, 6]  cute_kernels, with batch_norm",
         "2 of 2 on cute_kernels",
     ]
+
+
+@pytest.mark.slow
+def test_training_with_inductor_under_autocast_with_dynamic_shapes():
+    torch._dynamo.reset()
+    with on_gpu() as gpu:
+        model = Block(lambda m, x: m.b(gated(m, x)).tanh()).to(gpu.device)
+        exact = in_float64(model)
+        compiled = torch.compile(model, backend="cute_kernels", dynamic=True, options={"strict": True})
+        for shape in ((2, 16, 5, 6), (3, 16, 7, 4)):
+            x = random_normal(shape, "float32", gpu.device)
+            with torch.autocast(gpu.device.type, torch.bfloat16):
+                result = compiled(x)
+            result.float().square().sum().backward()
+            exact(in_float64(x)).square().sum().backward()
+    for name in ("a.weight", "b.weight", "norm.weight", "norm.bias"):
+        assert_matches(model.get_parameter(name).grad, exact.get_parameter(name).grad, roundings=4)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.ops.conversion import LAYERS
 from tests.harness import on_gpu, random_normal
 
 from .modelling import Compiled, calls, in_float64, relative_error
@@ -32,7 +33,6 @@ def hifigan():
         upsample_kernel_sizes=[8],
         resblock_kernel_sizes=[3, 7],
         resblock_dilation_sizes=[[1, 3], [1, 3]],
-        initializer_range=0.1,
     )
     return SpeechT5HifiGan(config), (2, 10, 16)
 
@@ -56,8 +56,16 @@ def assert_as_accurate_as_torch(actual, model, x):
     assert ours < 1.5 * theirs < 0.15
 
 
-def count_layers(model):
-    return sum(isinstance(module, torch.nn.Linear | torch.nn.modules.conv._ConvNd) for module in model.modules())
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, LAYERS)]
+
+
+def with_weights_that_matter(model):
+    """The libraries start some weights so small that a wrong layer would barely change the result."""
+    for layer in layers_of(model):
+        torch.nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)
+        torch.nn.init.normal_(layer.bias, std=0.1)
+    return model
 
 
 @pytest.mark.parametrize("route", ["convert", "fuse", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -65,6 +73,7 @@ def count_layers(model):
 def test_reduced_model_matches_torch(make, route):
     torch.manual_seed(0)
     model, shape = make()
+    with_weights_that_matter(model)
     with on_gpu() as gpu, torch.no_grad():
         model, x, report = (
             model.to(gpu.device, torch.bfloat16).eval(),
@@ -80,8 +89,8 @@ def test_reduced_model_matches_torch(make, route):
             torch._dynamo.reset()
             run = torch.compile(model, backend="cute_kernels", options={"report": report})
         assert_as_accurate_as_torch(run(x), model, x)
-        assert [fate.reason for fate in report] == [None] * count_layers(model)
-        assert len(gpu.launches) >= count_layers(model)
+        assert [fate.reason for fate in report] == [None] * len(layers_of(model))
+        assert len(gpu.launches) >= len(report)
 
 
 def test_hifigan_leaves_no_activation_or_residual_add():
