@@ -1,4 +1,4 @@
-"""The spec of the implicit GEMM, `result[m, n] = epilogue(sum over k of A[m, k] * B[n, k])`, and what follows from it."""
+"""The spec of the implicit GEMM: `result[m, n] = epilogue(sum over k of A[m, k] * B[n, k])`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,11 +40,11 @@ class GemmOperand:
 
 
 class Box(NamedTuple):
-    """One stage of an operand is `count` boxes of `rows` swizzled rows, each `columns` contiguous elements long."""
+    """One stage of an operand is `boxes` boxes of `rows` swizzled rows, each `columns` contiguous elements long."""
 
     rows: int
     columns: int
-    count: int
+    boxes: int
 
 
 class SharedMemory(NamedTuple):
@@ -175,7 +175,9 @@ class GemmSpec(KernelSpec):
     @property
     def register_split(self) -> tuple[int, int] | None:
         """setmaxnreg targets for the producer and the consumers, out of the 3 x 168 that the CTA starts with."""
-        return None if self.gathers else (40, 232)
+        if self.gathers:
+            return None
+        return (24, 240) if self.accumulators > 160 and not self.b.run else (40, 232)
 
     def box(self, side: GemmInput, extent: int) -> Box:
         return Box(self.tile_k, side.run, extent // side.run) if side.run else Box(extent, self.tile_k, 1)

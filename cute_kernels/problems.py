@@ -1,11 +1,11 @@
 """Problems: what a user asks for, as frozen data with no tensors in it.
 
-Constructors accept what torch accepts (a scalar for a per-axis value, "same", a torch dtype) and keep one canonical form.
-A ValueError's message starts with the field at fault.
+Constructors accept what torch accepts (a scalar for a per-axis value, "same", a torch dtype) and keep one canonical
+form. A ValueError's message starts with the field at fault.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +18,7 @@ MEMORY_FORMATS = ("channels_last", "contiguous")
 
 
 class Fusion(NamedTuple):
-    """A problem's whole epilogue, over the bare accumulator. Its operands are the bias, the residual, then the user's."""
+    """The whole epilogue, over the bare accumulator. Its operands are the bias, the residual, then the user's."""
 
     epilogue: Epilogue
     operands: tuple[TensorType, ...]
@@ -48,29 +48,22 @@ def _name(field: str, value: Any, names: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class _Problem:
-    """What convolution and linear share: operand shapes, and what is fused after the product."""
+class _FusedProblem:
+    """What convolution and linear share: two shapes, and what is fused after the product."""
 
     input: tuple[int, ...]
     weight: tuple[int, ...]
-
-    @property
-    def output(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    def _set(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _FusedProblem(_Problem):
+    _: KW_ONLY
     dtype: str = "bfloat16"
     bias: bool = False
     residual: bool | tuple[int, ...] = False  # True for the result's shape, or a shape that broadcasts to it
     activation: str | None = None
     epilogue: Epilogue | None = None  # over op(input, weight) + bias, and `operands`
     operands: tuple[TensorType, ...] = ()
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        raise NotImplementedError
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
@@ -102,6 +95,10 @@ class _FusedProblem(_Problem):
             return Fusion((ACTIVATIONS[self.activation](y) if self.activation else y,), tensors)
         renamed = {operand(position): operand(len(shapes) + position) for position in range(len(self.operands))}
         return Fusion(tuple(expr.substitute({ACCUMULATOR: y, **renamed}) for expr in self.epilogue), tensors)
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     def _settle_fusion(self) -> None:
         self._set(dtype=_name("dtype", self.dtype, tuple(DTYPE_BYTES)), operands=tuple(self.operands))
@@ -231,7 +228,8 @@ class ConvProblem(_FusedProblem):
 
     def _padding_pairs(self) -> tuple[tuple[int, ...], ...]:
         if not isinstance(self.padding, str):
-            sides = [side if isinstance(side, Sequence) else (side, side) for side in self._spread_padding()]
+            per_axis = _spread("padding", self.padding, self.rank)
+            sides = [side if isinstance(side, Sequence) else (side, side) for side in per_axis]
             if any(len(pair) != 2 for pair in sides):
                 raise ValueError(f"padding must be a number or a (before, after) pair per axis, not {self.padding!r}")
             return tuple(_integers("padding", pair, 0) for pair in sides)
@@ -243,9 +241,6 @@ class ConvProblem(_FusedProblem):
             raise ValueError(f"padding 'same' needs a stride of 1, not {list(self.stride)}")
         totals = [(taps - 1) * dilation for taps, dilation in zip(self.weight[2:], self.dilation)]
         return tuple((total // 2, total - total // 2) for total in totals)
-
-    def _spread_padding(self) -> tuple[Any, ...]:
-        return _spread("padding", self.padding, self.rank)
 
     def _check_channels(self) -> None:
         _integers("groups", (self.groups,), 1)

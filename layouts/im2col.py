@@ -1,7 +1,7 @@
 """The im2col view: from a GEMM's (pixel, k) to a place in an image.
 
 Row `pixel` of the im2col matrix counts (image, d, h, w) over the outputs. Column `k` counts (tap, channel), with the
-channels padded to the K step so that no step straddles two taps. Per-axis tuples here are innermost first, as TMA's are.
+channels padded to the K step so that no step straddles two taps. Per-axis tuples are innermost first, as TMA's are.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """How one axis of a tensor is read: row q, under tap r, reads `lower + q * stride + first_offset + r * offset_step`."""
+    """On one axis, row q under tap r reads `lower + q * stride + first_offset + r * offset_step`."""
 
     extent: int
     outputs: int
@@ -49,7 +49,7 @@ class Walk(NamedTuple):
         return cls(axis.outputs, axis.extent, axis.taps, 1, axis.padding - reach, reach, -axis.dilation, reach)
 
     def upper(self, axes: int) -> int:
-        """The upper corner. Up to `stride` values end the walk after the same base; this is the one nearest to legal."""
+        """The upper corner. Of the `stride` values that end the walk after the same base, the nearest to legal."""
         tightest = self.lower + (self.outputs - 1) * self.stride + 1 - self.extent
         return min(max(tightest, corner_range(axes)[0]), tightest + self.stride - 1)
 
@@ -124,9 +124,7 @@ class Im2colView(NamedTuple):
     total_channels: Index  # so this channel is out of bounds
 
     @classmethod
-    def of(
-        cls, walks: Sequence[Walk], images: int, padded_channels: int, groups: int = 1
-    ) -> "Im2colView":
+    def of(cls, walks: Sequence[Walk], images: int, padded_channels: int, groups: int = 1) -> "Im2colView":
         """With groups, the tensor must hold each group's channels padded with zeros."""
         rows = images * prod(walk.outputs for walk in walks)
         columns = padded_channels * prod(walk.taps for walk in walks)

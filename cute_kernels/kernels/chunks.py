@@ -46,6 +46,7 @@ class Chunk:
     tile: Tile
     m: Index
     n: Index
+    slab: int
     first: int  # among the thread's accumulators
 
     @property
@@ -76,8 +77,9 @@ class Chunk:
 
 
 def chunks_of(spec: GemmSpec, arguments: GemmArguments, tile: Tile, first_row: Index) -> list[Chunk]:
+    """Down each column of chunks in turn, so that a bias is read once and no address outlives its column."""
     return [
-        Chunk(spec, arguments, tile, tile.m + first_row + slab * SLAB, tile.n + n, (slab * spec.tile_n + n) // 2)
-        for slab in range(spec.slabs)
+        Chunk(spec, arguments, tile, tile.m + first_row + slab * SLAB, tile.n + n, slab, (slab * spec.tile_n + n) // 2)
         for n in range(0, spec.tile_n, spec.chunk)
+        for slab in range(spec.slabs)
     ]

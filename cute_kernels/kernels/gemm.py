@@ -1,8 +1,8 @@
 """The implicit GEMM: persistent and warp-specialised, assembled from the parts that its spec selects.
 
-    warp 0        loaders -> ring of stages --+--> warpgroup 1: mainloop -> epilogue -> store
-                                              +--> warpgroup 2: mainloop -> epilogue -> store
-    warps 1, 2    residual chunks -> a ring for each consumer ----------------^
+warp 0        loaders -> ring of stages --+--> warpgroup 1: mainloop -> epilogue -> store
+                                          +--> warpgroup 2: mainloop -> epilogue -> store
+warps 1, 2    residual chunks -> a ring for each consumer ----------------^
 """
 
 from typing import Any
@@ -101,7 +101,9 @@ def example_arguments(spec: GemmSpec) -> GemmArguments:
 def with_atoms(spec: GemmSpec, arguments: GemmArguments) -> GemmArguments:
     def input_atom(memory: Any, side: GemmInput, extent: int) -> Any:
         rows, columns, _ = spec.box(side, extent)
-        return LOADERS[side.loader].atom(spec, side, rows // (1 + side.multicast), columns) if memory is None else memory
+        return (
+            LOADERS[side.loader].atom(spec, side, rows // (1 + side.multicast), columns) if memory is None else memory
+        )
 
     def chunk_atom(memory: Any, op: Any) -> Any:
         return tma.tiled_atom(op, ELEMENT_TYPES[spec.result_dtype], 3, SLAB, spec.chunk) if memory is None else memory

@@ -1,5 +1,6 @@
 """A consumer's epilogue: chunk by chunk, read the operands, evaluate the expressions and store the results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,10 +47,17 @@ class GemmEpilogue:
             return TmaStore(self.shared.stores(self.consumer), self.consumer, self.leads)
         return DirectStore()
 
-    def prefetch(self, chunk: Chunk) -> list[Values | None]:
+    def prefetch(self, chunk: Chunk, previous: Sequence[Values | None] = ()) -> list[Values | None]:
         """The operands that come straight from global memory. They are asked for a chunk ahead of their use."""
-        operands = zip(self.spec.operands, self.arguments.operands)
-        return [None if operand.access == "tile" else read_viewed(given, chunk) for operand, given in operands]
+        fetched: list[Values | None] = []
+        for position, (operand, given) in enumerate(zip(self.spec.operands, self.arguments.operands)):
+            if operand.access == "tile":
+                fetched.append(None)
+            elif operand.access == "channel" and chunk.slab > 0 and not self.spec.swapped:
+                fetched.append(previous[position])
+            else:
+                fetched.append(read_viewed(given, chunk))
+        return fetched
 
     def run(
         self, accumulators: cute.Tensor, chunks: list[Chunk], fetched: list[Values | None], progress: Progress
@@ -57,7 +65,7 @@ class GemmEpilogue:
         """`fetched` is the first chunk's `prefetch`."""
         buffer, cursor = progress
         for chunk, following in zip(chunks, [*chunks[1:], None]):
-            operands, fetched = fetched, self.prefetch(following) if following else []
+            operands, fetched = fetched, self.prefetch(following, fetched) if following else []
             if self.spec.residual_stages:
                 residuals = residual_ring(self.spec, self.arguments, self.shared, self.consumer)
                 operands = [values or residuals.read(chunk, cursor) for values in operands]

@@ -39,7 +39,7 @@ class Loader:
         ctas = 1 + self.side.multicast
         rows = self.stages.box.rows // ctas
         first = self.rank * rows if self.side.multicast else 0
-        for box in range(self.stages.box.count):
+        for box in range(self.stages.box.boxes):
             mn, depth = (origin + box * self.side.run, k + first) if self.side.run else (origin + first, k)
             self.fill(self.stages.rows(stage, box, first, rows), tile, mn, depth, barrier)
 

@@ -46,8 +46,9 @@ class TmaStore:
             cute.arch.cp_async_bulk_wait_group(self.buffers.count - 2, read=True)
         cute.arch.barrier(barrier_id=_FIRST_BARRIER + self.consumer, number_of_threads=WARPGROUP)
         if self.leads:
-            tma.store_box(atom, shared, chunk.box)
-            cute.arch.cp_async_bulk_commit_group()
+            with cute.arch.elect_one():  # always the same lane, whose bulk groups the waits count
+                tma.store_box(atom, shared, chunk.box)
+                cute.arch.cp_async_bulk_commit_group()
         return choose(buffer == self.buffers.count - 1, 0, buffer + 1)
 
     def finish(self) -> None:
@@ -92,7 +93,9 @@ def _store(base: Memory, chunk: Chunk, vector: Vector, words: list[cutlass.Numer
     assert arguments.result_strides is not None
     row, group, split = arguments.result_strides
     shape = (arguments.rows, arguments.channels, arguments.order.groups.divisor, arguments.order.count)
-    offset = cute.make_layout(shape, stride=(row, 1, group, split))((vector.row, vector.channel, tile.group, tile.split))
+    offset = cute.make_layout(shape, stride=(row, 1, group, split))(
+        (vector.row, vector.channel, tile.group, tile.split)
+    )
     form = "v2.b32 [{$r0}], {{$r1}, {$r2}}" if len(words) == 2 else f"b{words[0].width} [{{$r0}}], {{$r1}}"
     inside = vector.has_row & (vector.channel < arguments.channels)
     cute.arch.inline_ptx(f"st.global.{form};", read_only_args=[(base + offset).toint(), *words], predicate=inside)

@@ -40,11 +40,15 @@ def im2col_atom(op: Any, element: Any, axes: int, pixels: int, channels: int) ->
     tensor = _made_up(element, shape, ((2 * _EXTENT, *_gapped_strides(axes)), 1))
     zeros, ones = (0,) * axes, (1,) * axes
     walk = (zeros, zeros, zeros, zeros, ones, zeros, ones)
-    return cpasync.make_im2col_tma_atom(op, tensor, _box_layout(element, pixels, channels), (pixels, channels), *walk).atom
+    return cpasync.make_im2col_tma_atom(
+        op, tensor, _box_layout(element, pixels, channels), (pixels, channels), *walk
+    ).atom
 
 
 def _partition(atom: cute.CopyAtom, shared: cute.Tensor, box: cute.Tensor) -> tuple[cute.Tensor, ...]:
-    return cpasync.tma_partition(atom, 0, cute.make_layout(1), cute.group_modes(shared, 0, 2), cute.group_modes(box, 0, 2))
+    return cpasync.tma_partition(
+        atom, 0, cute.make_layout(1), cute.group_modes(shared, 0, 2), cute.group_modes(box, 0, 2)
+    )
 
 
 def load_box(atom: cute.CopyAtom, box: cute.Tensor, shared: cute.Tensor, barrier: cute.Pointer, ctas: int = 1) -> None:

@@ -25,7 +25,9 @@ class _Wgmma(warpgroup.MmaF16BF16Op):
 def _tiled_mma(spec: GemmSpec) -> cute.TiledMma:
     majors = [OperandMajorMode.MN if side.run else OperandMajorMode.K for side in (spec.a, spec.b)]
     shape = (SLAB, spec.tile_n, MMA_K_BYTES // spec.element_bytes)
-    return cute.make_tiled_mma(_Wgmma(operand_type(spec), cutlass.Float32, shape, warpgroup.OperandSource.SMEM, *majors))
+    return cute.make_tiled_mma(
+        _Wgmma(operand_type(spec), cutlass.Float32, shape, warpgroup.OperandSource.SMEM, *majors)
+    )
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,13 @@ class WgmmaMainloop:
     @cute.jit
     def run(self, accumulators: cute.Tensor, cursor: Cursor, steps: Index, pass_turn: Any) -> Cursor:
         """Keeps one group of MMAs in flight, and so releases each stage a step late."""
-        ring = self.shared.ring
+        ring, operands = self.shared.ring, self._descriptors()
         if const_expr(self.spec.phased):  # a phase may have no step to overwrite them
             accumulators.fill(0.0)
         previous = cursor.stage
         for step in cutlass.range(steps, unroll=1):
             ring.wait_full(cursor)
-            self._multiply(accumulators, cursor.stage, accumulate=(step > 0) | self.spec.phased)
+            self._multiply(accumulators, operands, cursor.stage, accumulate=(step > 0) | self.spec.phased)
             warpgroup.wait_group(1)
             ring.release(previous, step > 0)
             previous = cursor.stage
@@ -53,11 +55,17 @@ class WgmmaMainloop:
         ring.release(previous, steps > 0)
         return cursor
 
-    def _multiply(self, accumulators: cute.Tensor, stage: Index, accumulate: Index) -> None:
+    def _descriptors(self) -> tuple[cute.Tensor, cute.Tensor]:
         spec, mma = self.spec, _tiled_mma(self.spec)
-        whole = mma.get_slice(0)  # descriptors, which are the same for every thread
-        a = mma.make_fragment_A(whole.partition_A(self.shared.a.matrix(not spec.a.run, self.first_row, spec.consumer_rows)))
-        b = mma.make_fragment_B(whole.partition_B(self.shared.b.matrix(not spec.b.run, 0, spec.tile_n)))
+        a = self.shared.a.matrix(not spec.a.run, self.first_row, spec.consumer_rows)
+        b = self.shared.b.matrix(not spec.b.run, 0, spec.tile_n)
+        whole = mma.get_slice(0)  # every thread names the same slabs
+        return mma.make_fragment_A(whole.partition_A(a)), mma.make_fragment_B(whole.partition_B(b))
+
+    def _multiply(
+        self, accumulators: cute.Tensor, operands: tuple[cute.Tensor, ...], stage: Index, accumulate: Index
+    ) -> None:
+        spec, mma, (a, b) = self.spec, _tiled_mma(self.spec), operands
         c = cute.make_tensor(accumulators.iterator, mma.partition_shape_C((spec.consumer_rows, spec.tile_n)))
         warpgroup.fence()
         for k in range(spec.mma_steps):

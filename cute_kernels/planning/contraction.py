@@ -58,7 +58,8 @@ class Contraction:
 
 def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Region]) -> Contraction:
     problem = task.problem
-    axes, groups, transposed = (), 1, False  # type: tuple[Axis, ...], int, bool
+    axes: tuple[Axis, ...] = ()
+    groups, transposed = 1, False
     if isinstance(problem, ConvProblem):
         axes, groups, transposed = problem.axes, problem.groups, problem.transposed
 

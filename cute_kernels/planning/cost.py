@@ -17,8 +17,9 @@ SHARED_BYTES_PER_CYCLE = 128  # per SM: 32 banks of 4 bytes
 L2_BYTES_PER_CYCLE = 64  # per SM; DeepGEMM's figure
 L2_TOTAL_BYTES_PER_CYCLE = 6150  # DeepGEMM's figure for the H100; other chips are scaled by their SM count
 MIN_ROW_BYTES = 64  # narrower TMA rows are charged as this wide; DeepGEMM rejects them as slow
-PRODUCER_STEP_CYCLES = 100  # about 50 instructions in the SASS, on the uniform datapath at two cycles each
+PRODUCER_STEP_CYCLES = 64  # about 32 instructions in the SASS, on the uniform datapath at two cycles each
 PRODUCER_BOX_CYCLES = 16  # about 8 more for each box
+PRODUCER_AXIS_CYCLES = 36  # and 18 for each axis of the im2col view
 MEMORY_LATENCY_CYCLES = 600  # assumed; a gathered step waits for one, and so does a tile's first
 CHUNK_CYCLES = 100  # assumed: a chunk's fence and barrier
 CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
@@ -86,8 +87,9 @@ class GemmCost:
         step_bytes = config.tile_k * size * (a * max(1, MIN_ROW_BYTES / a_row) + b * max(1, MIN_ROW_BYTES / b_row))
         rate = min(L2_BYTES_PER_CYCLE, _l2_bytes_per_cycle(self.gpu) / (tiling.clusters * tiling.cluster))
         issue = PRODUCER_STEP_CYCLES + PRODUCER_BOX_CYCLES * (1 + config.tile_n // (config.run or config.tile_n))
+        issue += PRODUCER_AXIS_CYCLES * len(self.lowering.axes)
         if self.lowering.route == "gather":
-            issue += MEMORY_LATENCY_CYCLES + step_bytes / 32
+            issue += MEMORY_LATENCY_CYCLES + int(step_bytes) // 32
         return max(steps * issue, (steps * step_bytes + config.tile_m * config.tile_n * result_bytes) / rate)
 
 

@@ -111,5 +111,5 @@ def _launch(
         operands=tuple(stager.operand(region, operand.access) for region, operand in operands),
     )
     macs = tiling.macs(lowering, config)
-    occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.count * tiling.cluster)
+    occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.total * tiling.cluster)
     builder.launch(spec, tiling.clusters * tiling.cluster, arguments, "multiply", macs, occupied)

@@ -12,9 +12,13 @@ from ..tensor_type import DTYPE_BYTES
 from .contraction import Contraction, Pass
 
 
+def identity_axis(extent: int) -> Axis:
+    return Axis(extent, extent, taps=1, stride=1, dilation=1, padding=0)
+
+
 def is_pointwise(axes: tuple[Axis, ...]) -> bool:
     """Whether the im2col matrix is the image itself."""
-    return all(a.taps == 1 and a.padding == 0 and a.outputs == a.extent and 1 in (a.stride, a.extent) for a in axes)
+    return all(axis == identity_axis(axis.extent) for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,8 @@ class Lowering:
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        """Innermost first. A stride or a dilation that has no effect is lowered, so that it breaks no limit."""
-        if self.is_plain:
-            return ()
-        axes = []
-        for axis in reversed(self.contraction.axes):
-            if axis.outputs == 1:
-                axis = axis._replace(stride=min(axis.stride, axis.extent) if self.computes is Pass.IMAGE else 1)
-            axes.append(axis._replace(dilation=1) if axis.taps == 1 else axis)
-        return tuple(axes)
+        """Innermost first."""
+        return () if self.is_plain else self.contraction.axes[::-1]
 
     @cached_property
     def phases(self) -> int:
@@ -106,7 +103,7 @@ class Lowering:
 
     @cached_property
     def operands(self) -> tuple[GemmOperand, ...]:
-        """The cheapest access that each operand's shape allows. Strides do not count, or they would change the kernel."""
+        """The cheapest access that each operand's shape allows. Its strides must not change the kernel."""
         contraction, chosen = self.contraction, []
         ring_is_free = self.stores_by_tma and self.route != "gather"
         for region, full_size in zip(contraction.operands, contraction.full_size):

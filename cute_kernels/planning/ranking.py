@@ -51,7 +51,7 @@ def _candidates(name: str, route: Route, gpu: Gpu, plausible: bool) -> Iterator[
         alone = Tiling.of(lowering, gpu, tile, 1)
         for splits in _split_counts(lowering, gpu, alone, cost):
             # With few CTAs, L2 has bandwidth to spare and multicast only couples them.
-            crowded = 2 * alone.count * splits > gpu.sm_count
+            crowded = 2 * alone.total * splits > gpu.sm_count
             for multicast in multicasts(lowering, gpu, tile) if crowded or not plausible else ("",):
                 config = tile._replace(multicast=multicast)
                 seconds = cost.seconds(config, Tiling.of(lowering, gpu, config, splits), splits)
@@ -81,10 +81,10 @@ def _plausible_configurations(lowering: Lowering, gpu: Gpu) -> Iterator[Configur
 
 def _split_counts(lowering: Lowering, gpu: Gpu, alone: Tiling, cost: GemmCost) -> list[int]:
     """One, and the counts that just fill one, two or three waves."""
-    if lowering.phases > 1 or alone.count >= 2 * gpu.sm_count:
+    if lowering.phases > 1 or alone.total >= 2 * gpu.sm_count:
         return [1]
     most = min(alone.steps // MIN_SPLIT_STEPS, MAX_PARTIAL_GROWTH * cost.tensor_bytes // (4 * cost.result_size))
-    wanted = (min(waves * gpu.sm_count // alone.count, most) for waves in (1, 2, 3))
+    wanted = (min(waves * gpu.sm_count // alone.total, most) for waves in (1, 2, 3))
     return sorted({1, *(_without_empty_splits(alone.steps, count) for count in wanted if count > 1)})
 
 

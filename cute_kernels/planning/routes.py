@@ -1,5 +1,6 @@
 """Routes: the ways in which a contraction can reach the tensor cores."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import UnsupportedProblem
@@ -25,7 +26,18 @@ def is_depthwise(problem: Problem) -> bool:
     return isinstance(problem, ConvProblem) and problem.groups > 1 and problem.weight[1] == 1
 
 
+def _simplified(contraction: Contraction) -> Contraction:
+    """Lowers a stride or a dilation that has no effect, so that it breaks no limit."""
+    axes = []
+    for axis in contraction.axes:
+        if axis.outputs == 1:  # a data gradient still gains from phases, which skip the taps that miss
+            axis = axis._replace(stride=min(axis.stride, axis.extent) if contraction.computes is Pass.IMAGE else 1)
+        axes.append(axis._replace(dilation=1) if axis.taps == 1 else axis)
+    return replace(contraction, axes=tuple(axes))
+
+
 def route_names(contraction: Contraction) -> list[str]:
+    contraction = _simplified(contraction)
     names = [_direct_route(pieces(contraction))]
     if names == ["gemm"]:
         rows = contraction.features.size // contraction.features.shape[-1]
@@ -38,6 +50,7 @@ def route_names(contraction: Contraction) -> list[str]:
 
 def take_route(builder: PlanBuilder, contraction: Contraction, name: str) -> Route:
     """Adds the launches that come before the GEMM's own."""
+    contraction = _simplified(contraction)
     if not name.startswith("unfold"):
         return Route([_checked(Lowering(piece, name)) for piece in pieces(contraction)])
     contraction, stand_in = unfolded(builder, contraction, int(name.removeprefix("unfold")))

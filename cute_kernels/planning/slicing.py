@@ -52,6 +52,6 @@ def _slice(contraction: Contraction, dimension: int, start: int, stop: int) -> C
 
 
 def _window(first: int, last: int, extent: int) -> tuple[int, int]:
-    """The start and length of the part of `first..last` that exists. A tensor map cannot be empty, so neither is this."""
+    """The start and length of what exists of `first..last`; never empty, since a tensor map cannot be."""
     start = min(max(first, 0), extent - 1)
     return start, max(min(last, extent - 1) - start + 1, 1)

@@ -77,13 +77,13 @@ class Stager:
             for side, box in ((spec.a, spec.box(spec.a, spec.tile_m)), (spec.b, spec.box(spec.b, spec.tile_n)))
         )
         if lowering.computes is Pass.FILTERS:
-            b, *views = self._viewed(contraction.image, b_box)
-            return Inputs(self._matrix(contraction.features, a_box), b, *views)
+            b, view, bounds = self._viewed(contraction.image, b_box)
+            return Inputs(self._matrix(contraction.features, a_box), b, view, bounds)
         source = contraction.features if lowering.computes is Pass.IMAGE else contraction.image
         if spec.swapped:
             return Inputs(self._filters(a_box), self._matrix(source, b_box), None, None)
-        a, *views = self._viewed(source, a_box)
-        return Inputs(a, self._filters(b_box), *views)
+        a, view, bounds = self._viewed(source, a_box)
+        return Inputs(a, self._filters(b_box), view, bounds)
 
     def operand(self, region: Region, access: str) -> OperandArguments:
         region = by_group(region, self.contraction.groups)

@@ -1,26 +1,21 @@
 """The route for images of fewer than 8 channels, where one tap would fill little of a K step.
 
-The taps of the innermost axes are unfolded into the channels. For a patch embedding that is space-to-depth, and leaves a
-plain GEMM; for a 7x7 stem, unfolding one axis leaves a 7x1 convolution of 21 channels.
+The taps of the innermost axes are unfolded into the channels. For a patch embedding that is space-to-depth, and leaves
+a plain GEMM; for a 7x7 stem, unfolding one axis leaves a 7x1 convolution of 21 channels.
 """
 
 from dataclasses import replace
 from math import prod
 
 from ..layouts.arithmetic import round_up
-from ..layouts.im2col import Axis
 from .contraction import Contraction, Pass
 from .copies import copy
-from .lowering import is_pointwise
+from .lowering import identity_axis, is_pointwise
 from .plans import PlanBuilder
 from .region import Region
 from .unfold import unfold
 
 MAX_GROWTH = 2  # of the unfolded image, over the image and the features with their channels padded to 8
-
-
-def _identity(extent: int) -> Axis:
-    return Axis(extent, extent, 1, 1, 1, 0)
 
 
 def _unfolded_shape(contraction: Contraction, count: int) -> tuple[int, ...]:
@@ -48,7 +43,7 @@ def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tupl
     """
     kept, folded = contraction.axes[:-count], contraction.axes[-count:]
     image = builder.workspace(_unfolded_shape(contraction, count), contraction.dtype)
-    unfold(builder, contraction.image, image, (*(_identity(axis.extent) for axis in kept), *folded))
+    unfold(builder, contraction.image, image, (*(identity_axis(axis.extent) for axis in kept), *folded))
 
     shape, stand_in = contraction.filters.shape, None
     outer, inner = shape[: -count - 1], shape[-count - 1 :]
@@ -61,6 +56,6 @@ def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tupl
             copy(builder, contraction.filters, filters.unflatten(-1, inner), "fold the filter")
     filters = filters.unflatten(-1, (1,) * count + (prod(inner),))
 
-    axes = (*kept, *(_identity(axis.outputs) for axis in folded))
+    axes = (*kept, *(identity_axis(axis.outputs) for axis in folded))
     results = (filters,) if contraction.computes is Pass.FILTERS else contraction.results
     return replace(contraction, axes=axes, image=image, filters=filters, results=results), stand_in

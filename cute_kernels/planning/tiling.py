@@ -16,7 +16,7 @@ class Tiling(NamedTuple):
     cluster: int
     rows: int
     columns: int
-    count: int  # over all phases, groups and splits
+    total: int  # over all phases, groups and splits
     clusters: int  # in the grid
     steps: int  # along K, over all phases and splits
 
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
     @property
     def waves(self) -> int:
-        return ceil_div(self.count, self.clusters)
+        return ceil_div(self.total, self.clusters)
 
     def order(self, lowering: Lowering, gpu: Gpu, config: Configuration, splits: int) -> TileOrder:
         band = self.columns

@@ -1,0 +1,34 @@
+"""Runs a task on guarded tensors and holds it to float64 torch."""
+
+from dataclasses import replace
+
+from cute_kernels import planning
+from cute_kernels.planning.configurations import Configuration
+from cute_kernels.runtime import bind
+from cute_kernels.tasks import Forward, InputGradient, WeightGradient
+from tests.harness import assert_exact, reference, task_inputs
+
+
+def three_passes(problem):
+    return Forward(problem), InputGradient(problem.bare()), WeightGradient(problem.bare())
+
+
+def check_exact(gpu, task, choice=None, inputs=None, seed=0):
+    inputs = inputs or task_inputs(task, gpu.device, seed=seed)
+    for actual, expected in zip(bind(task, inputs, choice=choice)(inputs), reference(task, inputs), strict=True):
+        assert_exact(actual, expected)
+
+
+def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):
+    """The best choice whose configuration has the wanted fields, with another split or stage count if given."""
+    wanted = {"multicast": "", **wanted}
+    for choice in planning.choices(task, gpu.description):
+        config = Configuration.of(choice.kernel)
+        if route in (None, choice.route) and all(getattr(config, name) == value for name, value in wanted.items()):
+            kernel = replace(choice.kernel, stages=stages or choice.kernel.stages)
+            if splits > 1:
+                bare = {"epilogue": type(kernel).epilogue, "operands": (), "store_stages": 0, "residual_stages": 0}
+                return replace(choice, kernel=replace(kernel, result_dtype="float32", **bare), splits=splits)
+            if choice.splits == 1:
+                return replace(choice, kernel=kernel)
+    raise LookupError(f"no choice has {wanted}")
