@@ -38,6 +38,11 @@ def untouched(shape, strides, dtype, device=None):
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
+def last_blocks(launch):
+    """Also the end of each eighth of the grid: a copy into eight NCHW planes writes a last pixel in each."""
+    return sorted({*range(launch.grid)[-16:], *(-(-launch.grid * eighth // 8) - 1 for eighth in range(1, 8))})
+
+
 def corner(problem, tensor, length):
     """The last `length` of every axis but the channels."""
     channels = 1 if isinstance(problem, ConvProblem) else tensor.dim() - 1
@@ -59,7 +64,7 @@ def test_the_last_tile(kind, case):
     (expected,) = reference(kind(replace(task.problem, input=small_input)), [tail, weight])
 
     # With an SM for every tile, the last CTAs hold the last tiles and nothing else.
-    with simulated_gpu(sm_count=2**30, only_blocks=lambda launch: range(launch.grid)[-16:]) as gpu:
+    with simulated_gpu(sm_count=2**30, only_blocks=last_blocks) as gpu:
         gpu.empty = untouched
         wide = task.outputs[0].shape[channels] >= 256  # so that a row of tiles is among those 16
         choice = next(c for c in planning.choices(task, gpu.gpu) if c.splits == 1 and c.kernel.tile_n >= 256 * wide)

@@ -82,11 +82,12 @@ def stage_count(lowering: Lowering, arch: Architecture, config: Configuration, p
 def _registers(lowering: Lowering, config: Configuration) -> int:
     accumulators = config.consumer_rows * config.tile_n // WARPGROUP
     fragments = config.fragments * (config.tile_n // 4 + config.consumer_rows // 16)
-    # An operand from global memory is held for two chunks at once, and every result beyond the first for one.
+    # An operand from global memory is held for two chunks at once, and for one during the mainloop.
     held = {"channel": 8, "pixel": 4, "strided": 24, "tile": 16}
     operands = sum(held[x.access] * (1 + (x.dtype == "float32")) for x in lowering.operands)
     scattering = 16 * (not lowering.stores_by_tma)
-    return accumulators + max(fragments, operands + scattering + 16 * (len(lowering.contraction.epilogue) - 1))
+    later_results = 16 * (len(lowering.contraction.epilogue) - 1)
+    return accumulators + max(fragments + operands // 2, operands + scattering + later_results)
 
 
 def is_legal(lowering: Lowering, arch: Architecture, config: Configuration) -> bool:

@@ -20,8 +20,9 @@ MIN_ROW_BYTES = 64  # narrower TMA rows are charged as this wide; DeepGEMM rejec
 PRODUCER_STEP_CYCLES = 64  # about 32 instructions in the SASS, on the uniform datapath at two cycles each
 PRODUCER_BOX_CYCLES = 16  # about 8 more for each box
 PRODUCER_AXIS_CYCLES = 36  # and 18 for each axis of the im2col view
+CONSUMER_STEP_CYCLES = 100  # about 50 instructions around a step's wgmmas, likewise
 MEMORY_LATENCY_CYCLES = 600  # assumed; a gathered step waits for one, and so does a tile's first
-CHUNK_CYCLES = 100  # assumed: a chunk's fence and barrier
+FENCE_CYCLES = 100  # assumed: a proxy fence and the barrier after it, for each chunk and each step of fragments
 CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
 SINGLE_BUFFER_PENALTY = 1.2  # assumed: MMAs wait for fragments that a second buffer would have prefetched
 LAUNCH_SECONDS = 2e-6  # assumed: one more short kernel in the stream
@@ -61,7 +62,7 @@ class GemmCost:
         load = self._load_cycles(config, tiling, steps, 4 if splits > 1 else self.result_bytes)
         instructions = (1 if splits > 1 else self.instructions) * config.tile_m * config.tile_n / WARPGROUP
         chunks = config.consumer_rows // SLAB * config.tile_n // gcd(config.tile_n, 32)
-        epilogue = instructions + chunks * CHUNK_CYCLES
+        epilogue = instructions + chunks * FENCE_CYCLES
         if config.pingpong:
             cycles = tiling.waves * max(math, (math + epilogue) / CONSUMERS, load) + epilogue
         else:
@@ -77,7 +78,9 @@ class GemmCost:
         # wgmma reads B once for each slab; with fragments, each warp reads it once.
         readers = 4 * config.tile_m // config.consumer_rows if config.fragments else config.tile_m // SLAB
         cycles = max(mma, (config.tile_m + readers * config.tile_n) * step_bytes / SHARED_BYTES_PER_CYCLE)
-        return cycles * SINGLE_BUFFER_PENALTY if config.fragments == 1 else cycles
+        if not config.fragments:
+            return max(cycles, CONSUMER_STEP_CYCLES)
+        return cycles * (SINGLE_BUFFER_PENALTY if config.fragments == 1 else 1) + FENCE_CYCLES
 
     def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: int) -> float:
         """One tile: its traffic with L2, or the producer's instructions."""
