@@ -29,7 +29,7 @@ class Architecture:
 ARCHITECTURES = {
     arch.name: arch
     for arch in (
-        Architecture("sm_90a", (9, 0), 232448, 2, True, "H100 SXM", 132, 1.755e9, 1280, 2048, 3.35e12, 50 << 20),
+        Architecture("sm_90a", (9, 0), 232448, 2, True, "H100 SXM", 132, 1.83e9, 1280, 2048, 3.35e12, 50 << 20),
         Architecture("sm_100a", (10, 0), 232448, 2, False, "B200", 148, 1.85e9, 1024, 1024, 8.0e12, 126 << 20),
         Architecture("sm_120a", (12, 0), 101376, 1, False, "RTX 5090", 170, 2.407e9, 256, 256, 1.792e12, 96 << 20),
     )
