@@ -31,7 +31,6 @@ class Block:
     reads: int = 0  # this and the next two are bit sets of register slots
     kills: int = 0
     live: int = 0
-    live_slots: list | None = None
 
     @property
     def successors(self):
@@ -40,11 +39,6 @@ class Block:
     def note(self, reads, kills=()):
         self.reads |= sum(1 << slot for slot in set(reads)) & ~self.kills
         self.kills |= sum(1 << slot for slot in set(kills))
-
-    def live_registers(self):
-        if self.live_slots is None:
-            self.live_slots = [slot for slot, bit in enumerate(reversed(bin(self.live))) if bit == "1"]
-        return self.live_slots
 
 
 class Program:

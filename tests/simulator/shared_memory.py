@@ -60,6 +60,7 @@ class SharedMemory:
         self._ordinary = range(0)  # covers every ordinary access so far
         self._writer = self._written_at = self._read_at = None
         self._last_write, self._last_read = np.zeros((2, clocks.warps), np.int32)  # anywhere, by each warp
+        self.copies_under_way = 0  # cp.async instructions between `reserve` and `fill`
         self._loader = self._loaded_at = None
         self._asynchronously_read_at = {}  # by agent
 
@@ -106,8 +107,6 @@ class SharedMemory:
             self._last_write[team.agents[lanes.rows]] = now
         team.unfenced |= lanes.mask
         self.bytes.view(data.dtype)[units] = data
-
-    copies_under_way = 0  # cp.async instructions between `reserve` and `fill`
 
     def _locate(self, team, lanes, addresses, size, opcode):
         start, stop, units, conflicts = _footprint(addresses.tobytes(), size, lanes)

@@ -99,6 +99,8 @@ INTEGER_DEFINITIONS = {
     "clz.b32 %r0, %r1": lambda a, b, c: 32 - u32(a).bit_length(),
     "bfind.u32 %r0, %r1": lambda a, b, c: u32(a).bit_length() - 1,
     "brev.b32 %r0, %r1": lambda a, b, c: int(f"{u32(a):032b}"[::-1], 2),
+    "szext.wrap.s32 %r0, %r1, 5": lambda a, b, c: signed(a, 5),
+    "set.gt.u32.s32 %r0, %r1, %r2": lambda a, b, c: -(signed(a) > signed(b)),
     "cvt.s64.s32 %d0, %r1": lambda a, b, c: signed(a),
     "cvt.s32.s8 %r0, %r1": lambda a, b, c: signed(a, 8),
     "cvt.u64.u16 %d0, %h1": lambda a, b, c: a % 2**16,
@@ -164,6 +166,9 @@ WARP_DEFINITIONS = {  # of thread t, whose %r1 is t * t
     "shfl.sync.down.b32 %r0, %r1, 5, 31, -1": lambda t: (t + 5 if t % 32 < 27 else t) ** 2,
     "redux.sync.max.u32 %r0, %r1, -1": lambda t: (t | 31) ** 2,
     "setp.lt.u32 %p0, %t, 35; vote.sync.ballot.b32 %r0, !%p0, -1": lambda t: 0 if t < 32 else -8,
+    "movmatrix.sync.aligned.m8n8.trans.b16 %r0, %t": lambda t: (
+        0 if t // 4 % 2 else (t & 32 | t % 4 * 8 + t % 32 // 8) * 0x10001 + (4 << 16)
+    ),
     "elect.sync _|%p0, -1; selp.b32 %r0, 1, 0, %p0": lambda t: t % 32 == 0,
 }
 

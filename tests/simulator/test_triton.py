@@ -28,7 +28,7 @@ def descriptor_matmul(a, b, c, depth, columns, tile_n: tl.constexpr, tile_k: tl.
     for k in range(0, depth, tile_k):
         left = a.load([k, row]).T if transposed & 2 else a.load([row, k])
         right = b.load([column, k]).T if transposed & 1 else b.load([k, column])
-        total = tl.dot(left, right, total)
+        total = tl.dot(-left, -right, total) if transposed & 4 else tl.dot(left, right, total)
     c.store([row, column], total.to(c.dtype))
 
 
@@ -86,6 +86,7 @@ def operands(dtype, transposed):
         (torch.float16, 16, 32, 0),  # K-major with the 64-byte swizzle, MN-major with the 32-byte
         (torch.bfloat16, 64, 16, 1),  # both K-major with the 32-byte swizzle
         (torch.float32, 32, 32, 1),
+        (torch.float16, 32, 32, 4),  # negated, so that A comes from registers and B from ordinary stores
     ],
 )
 def test_tma_and_wgmma(dtype, tile_n, tile_k, transposed):

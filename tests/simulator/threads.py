@@ -60,8 +60,7 @@ class Lanes:
 
     def split(self, predicate):
         """The lanes where `predicate` holds, and the others."""
-        chosen = self.mask & predicate
-        return _interned_lanes(chosen.tobytes()), _interned_lanes((self.mask ^ chosen).tobytes())
+        return _split(self, predicate.tobytes())
 
     def pick(self, value, bits):
         """A register's value in each of these lanes."""
@@ -105,23 +104,43 @@ def _interned_lanes(mask):
     return Lanes(np.frombuffer(mask, bool)) if 1 in mask else None
 
 
-class Path:
-    __slots__ = ("lanes", "polls", "registers", "team", "until")
+@lru_cache(1024)
+def _split(lanes, predicate):
+    chosen = lanes.mask & np.frombuffer(predicate, bool)
+    return Lanes.of(chosen), Lanes.of(lanes.mask ^ chosen)
 
-    def __init__(self, team, lanes, registers):
+
+@lru_cache(1024)
+def _union(lanes, others):
+    return Lanes.of(lanes.mask | others.mask)
+
+
+@lru_cache(1024)
+def _set_bits(number):
+    return [place for place, bit in enumerate(reversed(bin(number))) if bit == "1"]
+
+
+class Path:
+    __slots__ = ("lanes", "polls", "registers", "team", "until", "written")
+
+    def __init__(self, team, lanes, registers, written=0):
         self.team, self.lanes, self.registers = team, lanes, registers
+        self.written = written  # bit set of the registers that it may have changed since the team was last one path
         self.until = None  # while it waits at a gate, a function that says when to try again
         self.polls = ()  # the mbarrier tests that have failed since one last succeeded
 
     def fork(self, lanes):
-        return Path(self.team, lanes, self.registers.copy())
+        self.written = self.written if self.team.paths else 0
+        return Path(self.team, lanes, self.registers.copy(), self.written)
 
     def absorb(self, other, block, bits):
         mine, theirs, mask = self.registers, other.registers, other.lanes.mask
-        for slot in [slot for slot in block.live_registers() if mine[slot] is not theirs[slot]]:
-            if type(mine[slot]) is ndarray or type(theirs[slot]) is ndarray or mine[slot] != theirs[slot]:
-                mine[slot] = select(mask, theirs[slot], mine[slot], bits[slot])
-        self.lanes, self.until, self.polls = Lanes.of(self.lanes.mask | mask), None, ()
+        self.written |= other.written
+        for slot in _set_bits(block.live & self.written):
+            a, b = mine[slot], theirs[slot]
+            if a is not b and (type(a) is ndarray or type(b) is ndarray or a != b):
+                mine[slot] = select(mask, b, a, bits[slot])
+        self.lanes, self.until, self.polls = _union(self.lanes, other.lanes), None, ()
 
 
 class Team:
@@ -181,6 +200,7 @@ class Team:
                         path.until = until
                         break
                 visits[block.rank] += path.lanes.warp_count
+                path.written |= block.kills
                 for step in block.steps:
                     step(r, path)
                 holds = block.condition is not None and r[block.condition]
@@ -224,6 +244,11 @@ class InFlight:
 
     def __init__(self, accumulator, position):
         self.accumulator, self.position = accumulator, position
+
+    def __eq__(self, other):
+        return self is other  # and not numpy's element-wise answer
+
+    __hash__ = None
 
 
 def _converge(path, width):

@@ -22,7 +22,7 @@ def with_uniform(ins, scalar, vector, types=None, result=None):
     def step(r, path):
         x, y = r[a], r[b]
         if type(x) is int and type(y) is int:
-            r[d] = scalar((x ^ sign_a) - sign_a, (y ^ sign_b) - sign_b) & mask
+            r[d] = (scalar((x ^ sign_a) - sign_a, (y ^ sign_b) - sign_b) if sign_a else scalar(x, y)) & mask
         else:
             general(r, path)
 
@@ -144,13 +144,24 @@ def _extreme(ins):
 @instruction("shl", "shr", types=INTEGERS)
 def _shift(ins):
     bits, shift = BITS[ins.type], operator.lshift if ins.name == "shl" else operator.rshift
-    step = with_uniform(
+    general = with_uniform(
         ins,
         lambda a, n: shift(a, n if n < bits else bits),
         lambda a, n: shift(a, min(n.item(), bits) if len(n) == 1 else np.minimum(n, bits).astype(a.dtype)),
         [ins.type, "u32"],
     )
-    return step if ins.name == "shl" else collapsing(ins, step)
+    general = general if ins.name == "shl" else collapsing(ins, general)
+    if ins.type[0] == "s":
+        return general
+    d, (a, b), mask = ins.writes[-1], ins.reads, (1 << bits) - 1
+
+    def step(r, path):
+        if type(r[b]) is int and r[b] < bits and type(r[a]) is int:
+            r[d] = shift(r[a], r[b]) & mask
+        else:
+            general(r, path)
+
+    return step
 
 
 @instruction("neg", types=INTEGERS)

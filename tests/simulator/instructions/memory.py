@@ -100,8 +100,8 @@ def _load(ins):
     targets, space, bits = ins.targets(), space_of(ins), BITS[ins.type]
     address, locate = ins.address(1), addressing(ins, 1, space)
     width = max([ins.bits(d) for d, name in zip(targets, ins.elements(0)) if name != "_"], default=bits)
-    element, signed = bits // 8, ins.type[0] == "s"
-    size, dtype, held = element * len(targets), (SIGNED if signed else UNSIGNED)[bits], UNSIGNED[width]
+    signed = ins.type[0] == "s"
+    size, dtype, held = bits // 8 * len(targets), (SIGNED if signed else UNSIGNED)[bits], UNSIGNED[width]
 
     def step(r, path):
         uniform = type(address(r)) is int
@@ -113,15 +113,19 @@ def _load(ins):
         for place, d in enumerate(targets):
             r[d] = values[place]
 
-    def parameter(r, path):
-        start, data = address(r), path.team.launch.parameters
-        if type(start) is not int or start % size or start + size > len(data):
-            return step(r, path)
-        for d in targets:
-            r[d] = int.from_bytes(data[start : start + element], "little", signed=signed) & (1 << width) - 1
-            start += element
+    d, loaded = targets[0], (None, None)
 
-    return parameter if space == "param" else step
+    def parameter(r, path):
+        """The compiler reloads parameters inside loops, so the value is kept for as long as the launch lasts."""
+        nonlocal loaded
+        data, value = loaded
+        if data is not path.team.launch.parameters:
+            step(r, path)
+            loaded = path.team.launch.parameters, (value := r[d])
+        r[d] = value
+
+    named = ins.elements(1)[0].partition("+")[0] in ins.registers.symbols
+    return parameter if space == "param" and named and len(targets) == 1 else step
 
 
 @instruction("st", modifiers=f"{SPACES} {_HINTS} v2 v4 v8")

@@ -70,7 +70,14 @@ def _pack(ins):
             packed[place :: len(parts)] = part
         r[d] = packed.view(UNSIGNED[BITS[ins.type]])
 
-    return step
+    def pair(r, path):
+        low, high = r[sources[0]], r[sources[1]]
+        if type(low) is int and type(high) is int:
+            r[d] = high << bits | low
+        else:
+            step(r, path)
+
+    return pair if len(sources) == 2 else step
 
 
 @instruction("selp")

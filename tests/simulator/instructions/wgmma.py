@@ -2,15 +2,14 @@
 
 import re
 from functools import cache, lru_cache
-from itertools import groupby
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from ..clocks import known_to_all
 from ..decoding import instruction
-from ..errors import AccumulatorInFlight, IllegalOperation
+from ..errors import AccumulatorInFlight, IllegalOperation, SimulationError
 from ..shared_memory import CHUNK, swizzled
 from ..threads import WARP, WARPGROUP, WHOLE_WARPGROUP, InFlight
 from .warp import fragment_order, fragment_values, stacked
@@ -20,13 +19,19 @@ _SWIZZLE_SPAN = (0, 128, 64, 32)  # by the descriptor's code
 
 
 class Operand(NamedTuple):
-    chunks: np.ndarray  # (row, 2) if K-major, else (k, row / 8)
+    chunks: np.ndarray  # of shared memory: (row, k) if K-major, else (k, row), with the last axis counted in chunks
     start: int
     stop: int
 
 
-@lru_cache(8192)
-def _operand(descriptor, rows, mn_major):
+@lru_cache(4096)
+def _operand(descriptors, rows, mn_major):
+    """The matrices of these descriptors, side by side along K."""
+    chunks = np.concatenate([_chunks(each, rows, mn_major) for each in descriptors], axis=0 if mn_major else 1)
+    return Operand(chunks, int(chunks.min()) * CHUNK, (int(chunks.max()) + 1) * CHUNK)
+
+
+def _chunks(descriptor, rows, mn_major):
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = _SWIZZLE_SPAN[descriptor >> 62]
     if descriptor >> 49 & 7:
@@ -40,8 +45,7 @@ def _operand(descriptor, rows, mn_major):
     else:
         row, chunk = np.ogrid[:rows, :2]
         offsets = row % 8 * (span or CHUNK) + row // 8 * stride + chunk * (CHUNK if span else leading)
-    chunks = swizzled(start + offsets, span) // CHUNK
-    return Operand(chunks, int(chunks.min()) * CHUNK, (int(chunks.max()) + 1) * CHUNK)
+    return swizzled(start + offsets, span) // CHUNK
 
 
 @cache
@@ -59,27 +63,54 @@ class Accumulator:
         self.matrix = np.empty((_ROWS, columns), np.float32)
         self.tokens = tuple(InFlight(self, position) for position in range(columns // 2))
         self.outstanding = 0
+        self.open_run = None
 
 
 class Form(NamedTuple):
     kind: str
+    columns: int
+    a_in_registers: bool
     a_mn_major: bool
     b_mn_major: bool
     sign: int
 
 
-class Product(NamedTuple):
-    accumulator: Accumulator
-    form: Form
-    accumulate: bool
-    a: "Operand | np.ndarray"  # an array if it came from registers
-    b: Operand
+class Run:
+    """Like wgmmas on one accumulator, issued with no synchronisation between. They act as one with a longer K."""
+
+    def __init__(self, ins, form, accumulator, accumulate, team, lanes):
+        self.ins, self.form, self.accumulator, self.accumulate = ins, form, accumulator, accumulate
+        self.known, self.clock_bytes = known_to_all(team, lanes), team.clock.tobytes()
+        self.a, self.b = [], []  # descriptors, or for A in registers its values
+        accumulator.outstanding += 1
+
+    def begin(self, team, lanes, agent):
+        """Checks and records the reads, by what was known at issue. A write since then is a race either way."""
+        form, shared, self.accumulator.open_run = self.form, team.cta.shared, None
+        try:
+            self.b = _operand(tuple(self.b), form.columns, form.b_mn_major)
+            shared.begin_asynchronous_read(*self.b, self.known, agent, team.wgmma_commits)
+            if not form.a_in_registers:
+                self.a = _operand(tuple(self.a), _ROWS, form.a_mn_major)
+                shared.begin_asynchronous_read(*self.a, self.known, agent, team.wgmma_commits)
+        except SimulationError as error:
+            raise error.locate(f"{team.program.symbol}, {team.describe(lanes)}", self.ins) from None
+
+    def finish(self, shared):
+        form, accumulator = self.form, self.accumulator
+        left = np.concatenate(self.a, axis=1) if form.a_in_registers else self._matrix(self.a, form.a_mn_major, shared)
+        product = (left if form.sign > 0 else -left) @ self._matrix(self.b, form.b_mn_major, shared).T
+        accumulator.matrix = np.add(product, accumulator.matrix, out=product) if self.accumulate else product
+        accumulator.outstanding -= 1
+
+    def _matrix(self, operand, mn_major, shared):
+        values = fragment_values(shared.chunks.take(operand.chunks).view(np.uint32), self.form.kind)
+        return values.T if mn_major else values
 
 
 def _accumulator(r, slots, held, team, accumulate):
-    if type(held[0]) is InFlight and all(map(is_, held, tokens := held[0].accumulator.tokens)):
-        if len(held) == len(tokens):
-            return held[0].accumulator
+    if type(held[0]) is InFlight and held == held[0].accumulator.tokens:
+        return held[0].accumulator
     if InFlight in map(type, held):
         raise AccumulatorInFlight("these registers are partly those of another wgmma that is still running")
     if not team.wgmma_fenced:
@@ -103,7 +134,7 @@ def _multiply(ins):
     ins.sources(0)
     a, b, (scale, negated) = ins.sources(1, "b64"), ins.source(2, "b64"), ins.predicate(3)
     sign_a, sign_b, *transposed = (int(text, 0) for text in ins.operands[4:])
-    form = Form(kind, *map(bool, [0, 0, *transposed][-2:]), sign_a * sign_b)
+    form = Form(kind, columns, a_in_registers, *map(bool, [0, 0, *transposed][-2:]), sign_a * sign_b)
     held = itemgetter(*slots)
 
     def step(r, path):
@@ -111,19 +142,18 @@ def _multiply(ins):
         if lanes.count != WARPGROUP:
             raise IllegalOperation("wgmma needs all four warps of a warpgroup")
         accumulate = bool(lanes.uniform(r[scale], "scale-d")) != negated
-        agent = team.cluster.clocks.agent(team, f"wgmma of warpgroup {team.first_warp // 4}")
-        known, shared, group = known_to_all(team, lanes), team.cta.shared, team.wgmma_commits + 1
-        right = _operand(lanes.uniform(r[b], "the descriptor of B"), columns, form.b_mn_major)
-        shared.begin_asynchronous_read(*right, known, agent, group)
+        accumulator = _accumulator(r, slots, held(r), team, accumulate)
+        run = accumulator.open_run
+        if not (run and accumulate and run.form == form and run.clock_bytes == team.clock.tobytes()):
+            run = accumulator.open_run = Run(ins, form, accumulator, accumulate, team, lanes)
+            team.wgmma_open.append(run)
         if a_in_registers:
             order = fragment_order(4, 2, 2, depth // 8)
             left = fragment_values(stacked(r, a, WARPGROUP), kind).take(order).reshape(_ROWS, depth)
         else:
-            left = _operand(lanes.uniform(r[a[0]], "the descriptor of A"), _ROWS, form.a_mn_major)
-            shared.begin_asynchronous_read(*left, known, agent, group)
-        accumulator = _accumulator(r, slots, held(r), team, accumulate)
-        accumulator.outstanding += 1
-        team.wgmma_open.append(Product(accumulator, form, accumulate, left, right))
+            left = lanes.uniform(r[a[0]], "the descriptor of A")
+        run.a.append(left)
+        run.b.append(lanes.uniform(r[b], "the descriptor of B"))
         team.launch.record.macs += _ROWS * columns * depth
 
     return WHOLE_WARPGROUP, step
@@ -141,9 +171,11 @@ def _fence(ins):
 def _commit(ins):
     def step(r, path):
         team = path.team
+        team.wgmma_commits += 1
+        for run in team.wgmma_open:
+            run.begin(team, path.lanes, _agent(team))
         team.wgmma_groups.append(team.wgmma_open)
         team.wgmma_open = []
-        team.wgmma_commits += 1
 
     return WHOLE_WARPGROUP, step
 
@@ -153,40 +185,19 @@ def _wait(ins):
     newest = int(ins.operands[0], 0)
 
     def step(r, path):
-        team, due = path.team, {}
+        team = path.team
         while len(team.wgmma_groups) > newest:
-            for product in team.wgmma_groups.popleft():
-                due.setdefault(product.accumulator, []).append(product)
-        for accumulator, products in due.items():
-            _compute(accumulator, products, team.cta.shared)
-            accumulator.outstanding -= len(products)
-            if not accumulator.outstanding:
-                _hand_back(r, team, accumulator)
-        if due:
-            team.clock[:, team.cluster.clocks.agent(team, None)] = team.wgmma_commits - len(team.wgmma_groups)
+            for run in team.wgmma_groups.popleft():
+                run.finish(team.cta.shared)
+                if not run.accumulator.outstanding:
+                    _hand_back(r, team, run.accumulator)
+            team.clock[:, _agent(team)] = team.wgmma_commits - len(team.wgmma_groups)
 
     return WHOLE_WARPGROUP, step
 
 
-def _compute(accumulator, products, shared):
-    """A run of like products is one matrix product with their K ranges side by side."""
-    restarts = [index for index, product in enumerate(products) if not product.accumulate]
-    if restarts:
-        accumulator.matrix[:], products = 0, products[restarts[-1] :]
-    for (form, _), run in groupby(products, lambda product: (product.form, type(product.a))):
-        _, _, _, lefts, rights = zip(*run)
-        left = _matrix(lefts, form.kind, form.a_mn_major, shared)
-        right = _matrix(rights, form.kind, form.b_mn_major, shared)
-        accumulator.matrix += (left if form.sign > 0 else -left) @ right.T
-
-
-def _matrix(operands, kind, mn_major, shared):
-    """The operands side by side, as float32 of (row, k)."""
-    if not isinstance(operands[0], Operand):
-        return np.concatenate(operands, axis=1)
-    chunks = np.concatenate([operand.chunks for operand in operands], axis=0 if mn_major else 1)
-    values = fragment_values(shared.chunks.take(chunks).view(np.uint32), kind)
-    return values.T if mn_major else values
+def _agent(team):
+    return team.cluster.clocks.agent(team, f"wgmma of warpgroup {team.first_warp // 4} of CTA {team.cta.indices[0]}")
 
 
 def _hand_back(r, team, accumulator):
