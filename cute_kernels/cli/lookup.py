@@ -22,7 +22,7 @@ from .selection import Group, Selection, with_selection
 class _Answer:
     task: Task
     lookup: Lookup
-    estimate: "planning.Estimate | None"
+    estimate: planning.Estimate | None
 
 
 _Row = tuple[Layer, list[_Answer]]  # the forward pass first
@@ -57,7 +57,7 @@ def lookup(
 
 def _ask(registry: Registry, task: Task, gpu: Gpu) -> _Answer:
     found = registry.lookup(task, gpu.arch.name, sm_count=gpu.sm_count)
-    return _Answer(task, found, found.plan and planning.estimate(task, found.plan, gpu))
+    return _Answer(task, found, planning.estimate(task, found.plan, gpu) if found.plan else None)
 
 
 def _to_json(layer: Layer, answers: list[_Answer]) -> dict[str, Any]:
