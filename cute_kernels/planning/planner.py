@@ -28,15 +28,13 @@ def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
 
 
 def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
-    """The best `count` choices. From four up, the last two places go to the best of each fragment buffering."""
+    """The three best choices, the best other one with each fragment buffering, then the rest, up to `count`."""
     remaining = choices(task, gpu)
-    picked = list(islice(remaining, count if count < 4 else count - 2))
-    if count >= 4:
-        rest = list(remaining)
-        for fragments in (2, 1):
-            matching = (c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.fragments == fragments)
-            picked += islice(matching, 1)
-    return picked
+    best = list(islice(remaining, min(count, 3)))
+    rest = list(remaining) if count > 3 else []
+    for fragments in (2, 1):
+        best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.fragments == fragments), 1)
+    return list(dict.fromkeys([*best, *rest[:count]]))[:count]
 
 
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
