@@ -22,7 +22,7 @@ from tools.hardware.record import FAILED, PASSED, SKIPPED, Record
 from tools.hardware.runner import Runner, local_gpu_name
 from tools.hardware.steps import STEPS, steps_named
 from tools.measuring.report import print_report
-from tools.measuring.results import CHECKOUT, FAILED_STATUS, OUT_OF_TIME_STATUS, REHEARSAL, BadInput, current_commit
+from tools.measuring.results import CHECKOUT, FAILED_STATUS, OUT_OF_TIME_STATUS, REHEARSAL, BadInput
 
 _BUDGET = 540  # seconds, to end within a limit of ten minutes
 
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
         if unprepared := [step.name for step in steps if step.name not in manifest["steps"]]:
             raise BadInput(f"{options.folder} was prepared without the step {unprepared[0]}")
         gpu = REHEARSAL if options.rehearse else local_gpu_name(manifest)
-        header = {"gpu": gpu, "commit": current_commit() or manifest["commit"], "rehearsal": options.rehearse}
+        header = {"gpu": gpu, "commit": manifest["commit"], "rehearsal": options.rehearse}
         record = Record(options.results or usual)
         record.begin(header, usual, options.restart)
         Runner(manifest, record, Path(scratch), deadline).run(steps, again=bool(options.steps))

@@ -1,16 +1,28 @@
 """The folder that goes to the GPU host: a manifest, and the kernels in one compressed archive."""
 
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 from cute_kernels.registry import Registry
 from cute_kernels.registry.files import State
 from cute_kernels.registry.sources import source_digest
 
-from ..measuring.results import CHECKOUT, BadInput, Row, git, read_json, write_json
+from ..measuring.results import (
+    CHECKOUT,
+    BadInput,
+    Row,
+    current_commit,
+    dirty,
+    git,
+    package_digest,
+    read_json,
+    write_json,
+)
 
 UPLOAD_LIMIT = 64 << 20
 _MANIFEST, _ARCHIVE = "manifest.json", "kernels.tar.xz"
+_FIELDS = ("arch", "sm_count", "commit", "package", "sources", "steps", "workloads")
 
 
 def pack(folder: Path, registry: Registry, manifest: Row) -> int:
@@ -22,15 +34,16 @@ def pack(folder: Path, registry: Registry, manifest: Row) -> int:
         for entry in entries:
             archive.add(entry.path, entry.path.relative_to(registry.path).as_posix())
     private.replace(folder / _ARCHIVE)
-    write_json(folder / _MANIFEST, manifest | {"sources": source_digest(), "kernels": len(entries)})
+    code = {"commit": _commit_to_record(folder), "package": package_digest(), "sources": source_digest()}
+    write_json(folder / _MANIFEST, manifest | code | {"kernels": len(entries)})
     return len(entries)
 
 
 def unpack(folder: Path, destination: Path) -> Row:
-    """Returns the manifest."""
+    """Returns the manifest. It names the commit, since an uploaded copy has no history."""
     if not (folder / _MANIFEST).exists():
         raise BadInput(f"{folder} is not prepared; where the DSL is installed, run tools/gpu_check.py prepare {folder}")
-    manifest = read_json(folder / _MANIFEST, "arch", "sm_count", "commit", "sources", "steps", "workloads")
+    manifest = read_json(folder / _MANIFEST, *_FIELDS)
     if manifest["sources"] != source_digest():
         raise BadInput(f"the kernels' source has changed since {folder} was prepared; prepare it again")
     try:
@@ -39,7 +52,7 @@ def unpack(folder: Path, destination: Path) -> Row:
             archive.extractall(destination)
     except (tarfile.TarError, EOFError) as error:
         raise BadInput(f"{folder / _ARCHIVE} is damaged ({error}); prepare it again") from error
-    return manifest
+    return manifest if manifest["package"] == package_digest() else manifest | {"commit": dirty(manifest["commit"])}
 
 
 def upload_bytes(folder: Path) -> int:
@@ -47,3 +60,12 @@ def upload_bytes(folder: Path) -> int:
     listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     paths = {CHECKOUT / name for name in listed.split("\0")} | set(folder.resolve().rglob("*"))
     return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def _commit_to_record(folder: Path) -> str:
+    """The earlier one if the package is the same, so that mending a test does not cost the results so far."""
+    with suppress(BadInput):
+        earlier = read_json(folder / _MANIFEST, *_FIELDS)
+        if earlier["package"] == package_digest() and "dirty" not in earlier["commit"]:
+            return earlier["commit"]
+    return current_commit() or dirty("unknown")

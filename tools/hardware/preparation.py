@@ -10,7 +10,7 @@ from cute_kernels.registry import Registry, Request, build, compiler
 from cute_kernels.registry.build import Kernel
 
 from ..measuring.bench import REHEARSAL_SM_COUNT
-from ..measuring.results import CHECKOUT, BadInput, current_commit
+from ..measuring.results import CHECKOUT, BadInput
 from ..measuring.session import jobs_for
 from . import bundle
 from .steps import TUNING_CANDIDATES, Step, Tests, Timings, environment
@@ -24,7 +24,7 @@ def prepare(
         raise BadInput(f"preparing compiles kernels, but {compiler.MISSING}")
     folder.mkdir(parents=True, exist_ok=True)
     planned = list(dict.fromkeys(kernel for step in steps for kernel in _planned(step, workloads, gpu, registry)))
-    print(f"Building {len(planned)} kernels for full-size problems in {registry.path}", flush=True)
+    print(f"Building {len(planned)} kernels that planning names, in {registry.path}", flush=True)
     report = build.build(registry, planned, jobs, _show_progress)
     faults = [f"{kernel.spec.name} did not compile: {reason}" for kernel, reason in report.failed.items()]
 
@@ -36,10 +36,8 @@ def prepare(
             if subprocess.run(command, cwd=CHECKOUT, env=environment(registry.path, jit=True, gpu=False)).returncode:
                 faults.append(f"the step {step.name} fails in the simulator, so some of its kernels may be missing")
 
-    manifest = {"arch": gpu.arch.name, "sm_count": gpu.sm_count, "commit": current_commit() or "unknown"}
-    count = bundle.pack(
-        folder, registry, manifest | {"steps": [step.name for step in steps], "workloads": [*workloads]}
-    )
+    selected = {"steps": [step.name for step in steps], "workloads": [*workloads]}
+    count = bundle.pack(folder, registry, {"arch": gpu.arch.name, "sm_count": gpu.sm_count, **selected})
     size, limit = bundle.upload_bytes(folder), bundle.UPLOAD_LIMIT
     print(f"Packed {count} kernels. The checkout and {folder} come to {size / 2**20:.1f} MiB, of {limit >> 20} MiB.")
     return faults + ["that is too much to upload"] * (size > limit)

@@ -59,7 +59,7 @@ class Record:
 
     def combined(self) -> Row:
         """The benchmark's results with the steps' outcomes. A failed step is among the failures."""
-        data = self.data | {"planned": {}, "failures": [], "models": [], "layers": []}
+        data: Row = self.data | {"planned": {}, "failures": [], "models": [], "layers": []}
         if self.benchmark.exists():
             data |= read_results(self.benchmark)
         failed = [row for row in self.data["steps"] if row["outcome"] == FAILED]

@@ -21,7 +21,6 @@ from .record import FAILED, PASSED, SKIPPED, UNFINISHED, Record
 from .steps import SANITIZER, TUNING_CANDIDATES, Step, Tests, Timings, environment
 from .watchdog import PATIENCE
 
-_LEAST_SECONDS = 45  # that are worth starting a step for
 _WINDING_UP_SECONDS = 20  # for the benchmark's last measurement and its chart
 _CRASHES = 4  # of the benchmark in one step, after which it has failed
 _ABSENT_ON_A_GPU_HOST = ("cutlass", "typer")
@@ -69,7 +68,7 @@ class Runner:
             if not again and self.record.outcome(step.name) not in (None, UNFINISHED):
                 continue
             started = time.monotonic()
-            if self.deadline - started < _LEAST_SECONDS:
+            if self.deadline - started < step.least_seconds:
                 return
             print(f"{step.name}: ", end="", flush=True)
             outcome, detail, output = self._test(step) if isinstance(step, Tests) else self._time(step, again)
@@ -109,7 +108,7 @@ class Runner:
             status, output = run_logged(command, self._environment(), timeout, self.record.log)
             if status in (0, FAILED_STATUS):
                 return FAILED if status else PASSED, self._progress(), output
-            if status in (None, OUT_OF_TIME_STATUS) or end - time.monotonic() < _LEAST_SECONDS:
+            if status in (None, OUT_OF_TIME_STATUS) or end - time.monotonic() < step.least_seconds:
                 return UNFINISHED, self._progress(), output
         return FAILED, f"the benchmark ended early {_CRASHES} times; {self._progress()}", output
 

@@ -25,6 +25,11 @@ class Tests:
     workers: int = 8  # most of a test's time goes to its float64 reference on the CPU
     sanitized: bool = False
 
+    @property
+    def least_seconds(self) -> int:
+        """That are worth starting with: tests that are cut short start again from the first."""
+        return self.timeout // 2
+
     def command(self, workers: int) -> list[str]:
         """Even one worker is a gain over none, since xdist replaces it when a fault ends it."""
         plugins = ["-p", "tools.hardware.watchdog", "-p", "no:cacheprovider"]
@@ -39,6 +44,7 @@ class Timings:
     variants: str
     timeout: int
     limit: int | None = None
+    least_seconds: int = 45
 
     def measurements(self, rehearsal: bool) -> int | None:
         return REHEARSED_MEASUREMENTS if rehearsal else self.limit
@@ -68,7 +74,7 @@ STEPS: tuple[Step, ...] = (
     ),
     Timings("top-layers", _LAYER_VARIANTS, 240, limit=50),
     Tests("huge", (f"{_HARDWARE_TESTS}/test_huge.py",), 240, workers=1),
-    Timings("models", "model", 450),
+    Timings("models", "model", 450, least_seconds=200),
     Timings("all-layers", _LAYER_VARIANTS, 3600),
 )
 

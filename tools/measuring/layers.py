@@ -32,6 +32,7 @@ from .bench import Bench, WrongResult, checked_error
 # How much a measurement of each variant is worth. Times a layer's share of its model, that orders a run.
 VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "fragments2": 0.5, "fragments1": 0.5}
 TUNED_VARIANTS = ("bare", "fused")
+_LEAST_SHARE = 0.02  # the smallest layer still counts in a geometric mean
 _FRAGMENTS = {"fragments1": 1, "fragments2": 2}
 _READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
 _ERROR_LIMIT = 0.02  # eager torch rounds to bfloat16, by up to 0.4%, after each operation
@@ -122,7 +123,7 @@ def layer_jobs(
             seconds = {problem: count * _roofline_seconds(problem, gpu) for problem, count in counts.items()}
             for problem, count in counts.items():
                 job = LayerJob(name, variant, problem, count, candidates if variant in TUNED_VARIANTS else 1)
-                values[job] = VARIANTS[variant] * seconds[problem] / sum(seconds.values())
+                values[job] = VARIANTS[variant] * (seconds[problem] / sum(seconds.values()) + _LEAST_SHARE)
     return sorted(values, key=lambda job: -values[job])
 
 

@@ -63,7 +63,7 @@ class Upsampling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.upsample(F.leaky_relu(x, 0.1))
         total = self.branches[0](x)
-        for branch in self.branches[1:]:  # type: ignore[attr-defined]
+        for branch in self.branches[1:]:
             total = total + branch(x)
         return total / len(self.branches)
 

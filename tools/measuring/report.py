@@ -104,7 +104,7 @@ def draw_chart(data: Row, path: Path) -> None:
 
 
 def _title(data: Row) -> str:
-    return f"{data['gpu']}, commit {data['commit'][:8]}{'-dirty' * data['commit'].endswith('-dirty')}"
+    return f"{data['gpu']}, commit {data['commit'][:8]}{data['commit'][40:]}"
 
 
 def _table(words: tuple[str, ...], figures: tuple[str, ...]) -> Table:

@@ -1,5 +1,6 @@
 """The results file. It is whole after every measurement, so a run can stop anywhere and be resumed."""
 
+import hashlib
 import json
 import re
 import subprocess
@@ -11,6 +12,7 @@ PUBLISHED = CHECKOUT / "docs" / "results"
 REHEARSAL = "REHEARSAL in the simulator (no time is real)"  # in place of a GPU's name
 SECTIONS = ("failures", "models", "layers")
 OUT_OF_TIME_STATUS, FAILED_STATUS = 3, 4  # of a tool; 1 is a crash, and 2 bad input
+_PACKAGE_FOLDERS = ("cute_kernels", "layouts")
 
 Row = dict[str, Any]
 
@@ -99,5 +101,16 @@ def git(*arguments: str) -> str | None:
 
 def current_commit() -> str | None:
     head = git("rev-parse", "HEAD")
-    changed = git("status", "--porcelain", "--", "cute_kernels", "layouts")
-    return head and head.strip() + "-dirty" * bool(changed)
+    changed = git("status", "--porcelain", "--", *_PACKAGE_FOLDERS)
+    return head and (dirty(head.strip()) if changed else head.strip())
+
+
+def dirty(commit: str) -> str:
+    """Names the package as it is now, as a change to that commit."""
+    return f"{commit.partition('-')[0]}-dirty-{package_digest()[:6]}"
+
+
+def package_digest() -> str:
+    """Of all the code whose speed is measured, where the registry's digest is of the kernels alone."""
+    paths = {path.resolve() for folder in _PACKAGE_FOLDERS for path in (CHECKOUT / folder).rglob("*.py")}
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()

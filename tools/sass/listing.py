@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
 _TARGET = re.compile(r"`\((\.L_x_\d+)\)")
-_STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section).)*?\.zero\s+(\d+)", re.DOTALL)
+_STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section\s).)*?\.zero\s+(\d+)", re.DOTALL)
 _RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
 
 

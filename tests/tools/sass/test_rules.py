@@ -1,0 +1,124 @@
+"""Each rule holds for a real kernel, and breaks when its fault is planted: in the PTX if ptxas decides the matter."""
+
+import functools
+import importlib.metadata
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from cute_kernels.architectures import ARCHITECTURES
+from cute_kernels.gemm_spec import GemmInput, GemmSpec
+from cute_kernels.registry import Registry, build
+from tools.sass.listing import Listing
+from tools.sass.rules import Compiled
+
+pytest.importorskip("cutlass")
+
+HOPPER = ARCHITECTURES["sm_90a"]
+WGMMA = GemmSpec("bfloat16", 128, 256, 64, 4, GemmInput("im2col"), GemmInput(multicast=True), axes=2, store_stages=2)
+DOUBLE = GemmSpec("bfloat16", 128, 64, 64, 3, fragments=2)
+
+
+@functools.cache
+def binary_of(spec):
+    registry = Registry.default()
+    assert not build.build(registry, [build.Kernel(spec, HOPPER.name)], jobs=1).failed
+    return registry.entries.load(spec, HOPPER.name)
+
+
+@functools.cache
+def compiled(spec):
+    return Compiled(spec, HOPPER, Listing.of(binary_of(spec).cubin))
+
+
+def broken(kernel):
+    return [fault.partition(":")[0] for fault in kernel.broken_rules()]
+
+
+def edited(text, pattern, replacement, count=0):
+    text, made = re.subn(pattern, replacement, text, count=count)
+    assert made
+    return text
+
+
+def reassembled(folder, pattern, replacement):
+    """WGMMA's PTX with one edit, through the ptxas that Triton brings. The edit may use the address `at`."""
+    ptxas = next(file.locate() for file in importlib.metadata.files("triton") if file.name == "ptxas")
+    ptx = edited(binary_of(WGMMA).ptx, r"\.version \S+", ".version 8.7")
+    ptx = edited(ptx, r"(?s)\.entry.*?\n\{", r"\g<0>\n.reg .u32 at;\nmov.u32 at, %dynamic_smem_size;", count=1)
+    (folder / "in.ptx").write_text(edited(ptx, pattern, replacement, count=1))
+    subprocess.run([ptxas, "-arch=sm_90a", "in.ptx", "-o", "out.cubin"], cwd=folder, check=True)
+    return Compiled(WGMMA, HOPPER, Listing.of((folder / "out.cubin").read_bytes()))
+
+
+@pytest.mark.parametrize(("spec", "mma", "count"), [(WGMMA, "HGMMA", 4), (DOUBLE, "HMMA", 32)])
+def test_a_sound_kernel_keeps_every_rule_and_its_k_loops_are_found(spec, mma, count):
+    kernel = compiled(spec)
+    listing = kernel.listing
+    assert kernel.broken_rules() == []
+    assert (listing.registers, listing.local_bytes, kernel.shared_bytes) == (168, 0, spec.shared_bytes)
+    assert len(listing.find(mma, kernel.consumer_loop)) == count
+    assert len(listing.find("UTMALDG", kernel.producer_loop)) == 2
+    assert listing.depth(kernel.consumer_loop) == listing.depth(kernel.producer_loop) == 2
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_division_in_the_producers_loop(tmp_path, bits):
+    loads = f".reg .u{bits} n, d; ld.volatile.shared.u{bits} n, [at]; ld.volatile.shared.u{bits} d, [at+8];"
+    division = f"{{ {loads} div.u{bits} n, n, d; st.volatile.shared.u{bits} [at], n; }}"
+    kernel = reassembled(tmp_path, r".*cp\.async\.bulk\.tensor.*im2col", rf"{division}\n\g<0>")
+    assert "division in the producer's K loop" in broken(kernel)
+
+
+def test_reading_an_accumulator_between_mmas_serialises_them(tmp_path):
+    kernel = reassembled(
+        tmp_path, r"wgmma\.mma_async[^{]*\{\s*(%\w+)[^;]*;", r"\g<0>\nst.volatile.shared.b32 [at], \1;"
+    )
+    assert "serialised wgmma" in broken(kernel)
+
+
+def test_an_array_in_local_memory(tmp_path):
+    access = "ld.volatile.shared.u32 i, [at]; st.local.u32 [i], i; ld.local.u32 i, [array]; st.shared.u32 [at], i;"
+    kernel = reassembled(
+        tmp_path, r".*griddepcontrol\.wait", rf"{{ .local .b32 array[8]; .reg .u32 i; {access} }}\g<0>"
+    )
+    assert "spills" in broken(kernel) and kernel.listing.local_bytes >= 32
+
+
+def test_static_shared_memory_counts(tmp_path):
+    planted = "{ .shared .b8 more[32768]; st.volatile.shared.u8 [more], 0; }"
+    kernel = reassembled(tmp_path, r".*griddepcontrol\.wait", rf"{planted}\g<0>")
+    assert kernel.shared_bytes == WGMMA.shared_bytes + 32768 and "shared memory" in broken(kernel)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "rule"),
+    [
+        (r"\.IM2COL", "", "missing instruction"),
+        (r"\.MULTICAST", "", "missing instruction"),
+        ("UTMASTG", "STG", "missing instruction"),
+        ("HGMMA", "HMMA", "missing instruction"),
+        (r"BRA\b", "JMP", "missing K loop"),
+        (r"USETMAXREG\.TRY_ALLOC", "NOP", "setmaxnreg"),
+        (r"(DEALLOC\S*) 0x28", r"\1 0x30", "setmaxnreg"),
+        (r"(?s)(REGCOUNT.*?)0x000000a8", r"\g<1>0x000000a0", "setmaxnreg budget"),
+        (r"(?s)(REGCOUNT.*?)0x000000a8", r"\g<1>0x000000b0", "registers"),
+        (r"gsb0, 0x1", "gsb0, 0x0", "serialised wgmma"),
+        (r".*HGMMA.*\n", r"\g<0>" + " /*0000*/ NOP ;\n" * 10, "long K step"),
+    ],
+)
+def test_a_fault_in_the_listing(pattern, replacement, rule):
+    kernel = compiled(WGMMA)
+    assert rule in broken(replace(kernel, listing=Listing(edited(kernel.listing.text, pattern, replacement))))
+
+
+def test_shared_memory_is_held_to_the_architectures():
+    assert broken(replace(compiled(WGMMA), arch=ARCHITECTURES["sm_120a"])) == ["shared memory"]
+
+
+def test_a_single_buffered_loop_does_not_pass_for_a_double_buffered_one():
+    single = compiled(replace(DOUBLE, fragments=1))
+    assert broken(single) == []
+    assert broken(replace(single, spec=DOUBLE)) == ["fragments not interleaved"]

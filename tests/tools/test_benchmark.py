@@ -1,0 +1,123 @@
+"""Rehearsals of the benchmark: the kernels run in the simulator, and the clock is stopped."""
+
+import json
+
+import pytest
+import torch
+
+from cute_kernels.runtime import BoundPlan
+from tools import benchmark
+from tools.measuring.bench import Bench
+from tools.measuring.layers import VARIANTS, LayerJob
+from tools.measuring.results import PUBLISHED
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="rehearsals are for machines with no GPU")
+
+LAYERS = [
+    {"op": "conv", "input": [8, 64, 100], "weight": [64, 64, 3], "padding": 1, "count": 5},
+    {"op": "linear", "input": [8, 64], "weight": [64, 64]},
+]
+
+
+@pytest.fixture
+def rehearse(tmp_path):
+    def run(*arguments, layers=LAYERS):
+        workload, results = tmp_path / "mine.json", tmp_path / "results.json"
+        workload.write_text(json.dumps({"layers": layers}))
+        common = [str(workload), "--rehearse", "--results", str(results), "--commit", "abc"]
+        status = benchmark.main([*common, *arguments])
+        return status, json.loads(results.read_text()) if results.exists() else None
+
+    return run
+
+
+def test_every_variant_and_the_format(rehearse, tmp_path, capsys):
+    with torch.compiler.set_stance(force_backend="eager"):  # traces the rival, and spares Inductor's C++
+        status, data = rehearse(layers=LAYERS[:1])
+    assert (status, data["failures"], data["commit"], data["rehearsal"]) == (0, [], "abc", True)
+    rows = {row["variant"]: row for row in data["layers"]}
+    assert list(rows) == list(VARIANTS)
+    assert all(row["count"] == 5 and row["ours_us"] == row["torch_us"] > 0 for row in rows.values())
+    assert "compiled_us" in rows["fused"] and rows["forward_backward"]["flops"] == 3 * rows["bare"]["flops"]
+    assert len(rows["nchw"]["launches"]) > len(rows["bare"]["launches"]) == 1
+    for variant, word in {"tf32": "float32", "fragments1": "fragments1", "fragments2": "fragments2"}.items():
+        assert word in rows[variant]["launches"][-1]
+    printed = capsys.readouterr().out
+    assert "REHEARSAL" in data["gpu"] and "REHEARSAL" in printed and " met" not in printed
+
+    chart = tmp_path / "results.png"
+    chart.unlink()
+    assert benchmark.main(["--report", str(tmp_path / "results.json")]) == 0
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_tuning_comes_first_and_is_recorded(rehearse, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_REGISTRY", str(tmp_path / "registry"))  # keeps made-up times from other tests
+    status, data = rehearse("--variants", "bare", "--tune", "2", "--limit", "1")
+    (row,) = data["layers"]
+    assert status == 0 and len(row["candidates_us"]) == 2 and row["launches"][0] in row["candidates_us"][0][0]
+
+
+def test_a_budget_stops_it_and_the_next_run_goes_on(rehearse, capsys):
+    status, data = rehearse("--variants", "bare", "--budget", "0")
+    assert (status, data["layers"], data["planned"]) == (3, [], {"bare": 2})
+    assert len(rehearse("--variants", "bare", "--limit", "1")[1]["layers"]) == 1
+    capsys.readouterr()
+    status, data = rehearse("--variants", " Bare")
+    assert (status, len(data["layers"])) == (0, 2) and capsys.readouterr().out.count(": rehearsed") == 1
+
+    assert rehearse("--variants", "bare", "--commit", "def") == (2, data)
+    assert "--restart" in capsys.readouterr().err
+    assert len(rehearse("--variants", "bare", "--commit", "def", "--restart", "--limit", "1")[1]["layers"]) == 1
+
+
+@pytest.mark.parametrize("factor", [1.1, torch.nan])
+def test_a_wrong_result_is_a_failure_and_not_a_time(rehearse, monkeypatch, factor):
+    with monkeypatch.context() as patch:
+        right = BoundPlan.__call__
+        patch.setattr(BoundPlan, "__call__", lambda *given: [result * factor for result in right(*given)])
+        status, data = rehearse("--variants", "bare")
+    assert (status, data["layers"], len(data["failures"])) == (4, [], 2)
+    assert "ours differs from torch" in data["failures"][0]["error"]
+    assert rehearse("--variants", "bare")[0] == 4
+    status, data = rehearse("--variants", "bare", "--retry")
+    assert (status, len(data["layers"]), data["failures"]) == (0, 2, [])
+
+
+@pytest.mark.parametrize(("ending", "failures"), [(SystemExit, 1), (RuntimeError, 1), (KeyboardInterrupt, 0)])
+def test_what_ended_a_run_is_not_tried_again_unless_it_was_the_user(rehearse, monkeypatch, ending, failures):
+    def measure(job, bench):
+        raise ending
+
+    with monkeypatch.context() as patch, pytest.raises(ending):
+        patch.setattr(LayerJob, "measure", measure)
+        patch.setattr(Bench, "is_usable", lambda bench: False)
+        rehearse("--variants", "bare")
+    _, data = rehearse("--variants", "bare")
+    assert (len(data["failures"]), len(data["layers"])) == (failures, 2 - failures)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rehearse", "--results", str(PUBLISHED / "h100.json"), "--variants", "model"], "this is a rehearsal"),
+        ([], "no GPU"),
+        (["--rehearse", "--variants", "fast"], "unknown variant 'fast'"),
+        (["resnet51", "--rehearse"], "resnet51: no such file"),
+        (["--report", __file__], "cannot read"),
+    ],
+)
+def test_bad_input(arguments, message, capsys):
+    assert benchmark.main(arguments) == 2
+    assert message in capsys.readouterr().err and not (PUBLISHED / "h100.json").exists()
+
+
+@pytest.mark.slow
+def test_whole_models_with_inductor(tmp_path):
+    results = tmp_path / "results.json"
+    assert benchmark.main(["--rehearse", "--variants", "model", "--results", str(results)]) == 0
+    models = json.loads(results.read_text())["models"]
+    assert [row["workload"] for row in models] == ["resnet50", "hifigan"]
+    for row in models:
+        assert row.keys() >= {"ours_us", "converted_us", "torch_us", "compiled_us"}
+        assert row["left_on_torch"] == {"ours": [], "converted": []}
