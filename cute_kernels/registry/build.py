@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import NamedTuple
 
 from .. import planning
@@ -63,7 +62,7 @@ def recorded_requests(registry: Registry) -> list[Request]:
 def kernels_for(registry: Registry, request: Request) -> list[Kernel]:
     """Those of the best choices and the tuned one, and the copies that an unexpected memory layout would add."""
     task, gpu = request.task, request.gpu
-    choices = [None, *islice(planning.choices(task, gpu), 1, request.candidates)]
+    choices = planning.tuning_candidates(task, gpu, request.candidates)
     if tuned := registry.tuned(task, gpu):
         choices.append(tuned.choice)
     specs = [spec for choice in choices for spec in planning.plan(task, gpu, choice).kernels]

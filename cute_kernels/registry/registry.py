@@ -115,17 +115,19 @@ class Registry:
         if choice is None and (present := next(self._present(task, gpu, placements), None)):
             return present
         obstacle = compiler.MISSING if self.jit else "compilation is off"
-        command = advice.build_command(task, gpu.arch.name, self.path, _rank(choice, task, gpu))
+        command = advice.build_command(task, gpu.arch.name, self.path, _candidates_to_reach(choice, task, gpu))
         raise KernelNotFound(
             f"a kernel for {gpu.arch.name} is needed, and {obstacle}: {self._faults(plan, gpu)}"
             f"{self._refresh_advice(gpu)}.\nTo build it, run this where the DSL is installed:\n  {command}"
         )
 
-    def runnable(self, task: Task, gpu: Gpu) -> Iterator[Choice]:
-        """The choices that `resolve` can serve, best first."""
+    def candidates(self, task: Task, gpu: Gpu, count: int) -> list[Choice]:
+        """The choices to time. With compilation off, the best that are here stand in for any that are not."""
+        wanted = planning.tuning_candidates(task, gpu, count)
         if self.jit and compiler.is_installed():
-            return planning.choices(task, gpu)
-        return (plan.choice for plan, _ in self._present(task, gpu))
+            return wanted
+        present = [plan.choice for plan, _ in self._present(task, gpu)]
+        return sorted(present, key=lambda choice: choice not in wanted)[:count]
 
     def remember(self, request: Request) -> None:
         """Records a request for `precompile --refresh`. One for more candidates stays."""
@@ -179,11 +181,11 @@ class Registry:
         return f". The registry has stale entries, which `{advice.refresh_command(self.path)}` rebuilds"
 
 
-def _rank(choice: Choice | None, task: Task, gpu: Gpu) -> int:
-    """How many candidates must be built to reach this one."""
+def _candidates_to_reach(choice: Choice | None, task: Task, gpu: Gpu) -> int:
     if choice is None:
         return 1
-    return next((rank for rank, other in enumerate(planning.choices(task, gpu), 1) if other == choice), 1)
+    rank = next((rank for rank, other in enumerate(planning.choices(task, gpu), 1) if other == choice), 1)
+    return next((count for count in range(rank, 2 * rank) if choice in planning.tuning_candidates(task, gpu, count)), 1)
 
 
 def _default_path() -> str:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from math import prod
 
 import torch
@@ -35,7 +34,7 @@ def tune_task(task: Task, registry: Registry, timer: Timer, candidates: int) -> 
     gpu = active_driver().describe(device)
     inputs = [empty_like_task(task, tensor, device) for tensor in task.inputs]
     # With nothing runnable, binding the default plan raises the error that says what to build.
-    choices: list[Choice | None] = [*islice(registry.runnable(task, gpu), candidates)]
+    choices: list[Choice | None] = [*registry.candidates(task, gpu, candidates)]
     plans = [bind(task, inputs, choice=choice, registry=registry) for choice in choices or [None]]
 
     generator = torch.Generator(device).manual_seed(0)

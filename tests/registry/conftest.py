@@ -1,0 +1,1 @@
+from .support import compiled, registry  # noqa: F401
