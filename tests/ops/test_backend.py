@@ -189,7 +189,10 @@ def test_batch_norm_in_training_is_left_alone():
 
 
 def test_parameters_are_prepared_at_once_and_no_layout_changes_between_layers():
-    (graph,) = fused_on_meta(lambda m, x: residual_block(m, residual_block(m, x))).graphs
+    layers = [layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))]
+    compiled = Compiled(nn.Sequential(*layers).to("meta", torch.bfloat16).eval())
+    compiled(torch.empty(2, 8, 5, 6, device="meta").bfloat16())
+    (graph,) = compiled.graphs
     assert calls(graph).count("scales_and_shifts") == calls(graph).count("channels_last_weights") == 1
     pairs = [node for node in graph.nodes if node.name.startswith("arranged") and "arranged" in node.args[0].name]
     assert pairs == []
