@@ -35,7 +35,9 @@ class Stencil:
     @property
     def chunk(self) -> int:
         """Taps that are applied together. Every chunk has the same pattern, `chunk_shift` pixels after the last."""
-        return self.stride * max(MOST_TAPS // self.stride, 1) if self.transposed else MOST_TAPS
+        # A longer row gets at least two whole chunks: with no loop, ptxas hoists the whole row's loads and spills.
+        most = min(MOST_TAPS, self.taps // 2) if self.taps > MOST_TAPS else MOST_TAPS
+        return self.stride * max(most // self.stride, 1) if self.transposed else most
 
     @property
     def chunk_shift(self) -> int:
@@ -56,7 +58,8 @@ class Stencil:
 
 def _resident_ctas(dtype: str, stencil: Stencil, walks: int) -> int:
     """Three CTAs of 128 threads get 168 registers a thread, enough for the usual shapes. Two get all 255."""
-    return 3 if dtype != "float32" and stencil.taps <= MOST_TAPS and stencil.stride <= 2 and walks <= 1 else 2
+    usual = (stencil.taps == 3 and stencil.stride <= 2) or (stencil.taps, stencil.stride) == (7, 1)
+    return 3 if usual and dtype != "float32" and walks <= 1 else 2
 
 
 @stored("depthwise")
@@ -80,7 +83,7 @@ class DepthwiseSpec(KernelSpec):
     @property
     def resident_ctas(self) -> int:
         operations = {node.op for expr in self.epilogue for node in expr.nodes()}
-        light = operations <= _LIGHT_OPERATIONS and len(self.operands) <= 2 and "float32" not in self.operands
+        light = operations <= _LIGHT_OPERATIONS and self.operands in ((), (self.dtype,))
         return _resident_ctas(self.dtype, self.stencil, self.walks) if light else 2
 
 
