@@ -1,4 +1,4 @@
-"""How the kernels without TMA touch memory: predicated accesses to runs of elements, held as packed 32-bit words."""
+"""Global memory without TMA: predicated accesses to runs of elements, held as packed 32-bit words."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -55,7 +55,7 @@ def element_bytes(pointer: Any) -> int:
 
 def _access(registers: Sequence[int], nbytes: int) -> tuple[str, str]:
     names = ", ".join(f"${register}" for register in registers)
-    return ("v4.b32", f"{{{names}}}") if nbytes == VECTOR_BYTES else (f"u{8 * nbytes}", names)
+    return (f"v{nbytes // 4}.b32", f"{{{names}}}") if nbytes > 4 else (f"u{8 * nbytes}", names)
 
 
 def load(pointer: Any, nbytes: int, wanted: Any) -> Words:

@@ -10,10 +10,10 @@ from cutlass.cute.nvgpu import cpasync
 
 from ..gemm_arguments import GemmArguments, Memory
 from ..gemm_spec import WARPGROUP, GemmInput, GemmSpec
-from ..layouts.arithmetic import Index, choose
+from ..layouts.arithmetic import Index
 from ..layouts.device import im2col_box, image_layout, tiled_box
-from . import tma
-from .global_memory import load_vector
+from ..layouts.linear import VECTOR_BYTES
+from . import access, tma
 from .scheduler import Tile
 from .shared import Stages, operand_type
 
@@ -92,7 +92,7 @@ class GatherLoader(Loader):
 
     def fill(self, shared: cute.Tensor, tile: Tile, mn: Index, k: Index, barrier: cute.Pointer) -> None:
         rows, columns = shared.shape
-        vector = 16 // self.spec.element_bytes
+        vector = VECTOR_BYTES // self.spec.element_bytes
         across = columns // vector
         thread = Uint32(cute.arch.thread_idx()[0])
         pieces = cute.zipped_divide(shared, (1, vector))
@@ -112,14 +112,12 @@ class GatherLoader(Loader):
         bounds = self.arguments.gathered
         assert bounds is not None
         position, inside = bounds.locate(coordinate)
-        # Out of bounds, read the tensor's first vector and discard it: no branch, so the loads overlap.
-        offset = cutlass.Int64(cutlass.select_(inside, cutlass.Int64(image_layout(bounds)(position)), cutlass.Int64(0)))
-        loaded = load_vector(self.memory, offset, 16 // self.spec.element_bytes)
-        words = cute.recast_tensor(loaded, cutlass.Int32)
-        for index in range(4):
+        words = cute.make_rmem_tensor(4, cutlass.Int32)
+        for index, word in enumerate(access.load(self.memory + image_layout(bounds)(position), VECTOR_BYTES, inside)):
             # TMA would round to TF32; the tensor cores alone would truncate.
-            word = cute.arch.cvt_f32_tf32(loaded[index]) if element is cutlass.TFloat32 else words[index]
-            words[index] = choose(inside, word, 0)
+            words[index] = (
+                cute.arch.cvt_f32_tf32(word.bitcast(cutlass.Float32)) if element is cutlass.TFloat32 else word
+            )
         return cute.recast_tensor(words, element)
 
 

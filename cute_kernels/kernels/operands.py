@@ -11,13 +11,21 @@ from ..layouts.arithmetic import Index, choose
 from ..layouts.device import bias_offset, linear_offset
 from . import tma
 from .chunks import Chunk, accumulator_copy, thread_in_warpgroup
-from .global_memory import load_vector
 from .ring import Cursor, Ring
 from .shared import Stages
 
 
+def _load_vector(pointer: cute.Pointer, width: int) -> cute.Tensor:
+    """A plain load, which unlike those of `access` the compiler may merge with its repeats."""
+    alignment = width * pointer.dtype.width // 8
+    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=alignment)
+    values = cute.make_rmem_tensor(width, pointer.dtype)
+    cute.autovec_copy(cute.make_tensor(aligned, width), values)
+    return values
+
+
 def read_viewed(operand: OperandArguments, chunk: Chunk) -> list[cutlass.Numeric]:
-    """One value for each of the chunk's. The compiler merges the loads that broadcasting repeats."""
+    """One value for each of the chunk's."""
     values = []
     for vector in chunk.vectors():
         offset: Index = 0
@@ -26,7 +34,7 @@ def read_viewed(operand: OperandArguments, chunk: Chunk) -> list[cutlass.Numeric
         if operand.channels is not None:
             offset += bias_offset(operand.channels, vector.row, vector.channel, chunk.tile.group)
         width = 1 if operand.channels is None else vector.width
-        loaded = load_vector(operand.memory, offset, width)
+        loaded = _load_vector(operand.memory + offset, width)
         values += [loaded[index % width] for index in range(vector.width)]
     return values
 

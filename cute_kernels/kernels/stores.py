@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu import warp
 from ..gemm_arguments import Memory
 from ..gemm_spec import WARPGROUP
 from ..layouts.arithmetic import Index, choose
-from . import tma
+from . import access, tma
 from .chunks import Chunk, Vector, accumulator_copy, thread_in_warpgroup
 from .shared import Stages
 
@@ -60,17 +60,15 @@ class DirectStore:
     """Straight from registers, for float32, for rows that phases scatter, and for a swapped result."""
 
     def write(self, base: Memory, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
-        rounded, vectors = _rounded(values, base.dtype, chunk.size), chunk.vectors()
-        if chunk.spec.swapped and base.dtype.width == 16:
-            words = cute.recast_tensor(rounded, cutlass.Int16)
-        else:
-            words = cute.recast_tensor(rounded, Int32)
-        per_vector = cute.size(words) // len(vectors)
-        pieces = [(v, [words[i * per_vector + j] for j in range(per_vector)]) for i, v in enumerate(vectors)]
+        pieces = []
+        for vector in chunk.vectors():
+            own = values[vector.first : vector.first + vector.width]
+            half_word = vector.width * base.dtype.width == 16  # rounded in a pair with itself
+            pieces.append((vector, access.from_floats(own * 2 if half_word else own, base.dtype)))
         if base.dtype.width == 16 and not chunk.spec.swapped and chunk.spec.chunk > 8:
             pieces = _fill_sectors(pieces)
-        for vector, data in pieces:
-            _store(base, chunk, vector, data)
+        for vector, words in pieces:
+            _store(base, chunk, vector, words)
         return buffer
 
     def finish(self) -> None:
@@ -84,11 +82,11 @@ def _fill_sectors(pieces: list[tuple[Vector, list[Int32]]]) -> list[tuple[Vector
         (vector, (left,)), (_, (right,)) = pieces[index], pieces[index + 2]  # the same row, 8 channels on
         received = cute.arch.shuffle_sync_bfly(choose(odd, left, right), 1)
         words = [choose(odd, received, left), choose(odd, right, received)]
-        traded.append((vector._replace(channel=vector.channel + choose(odd, 6, 0)), words))
+        traded.append((vector._replace(width=4, channel=vector.channel + choose(odd, 6, 0)), words))
     return traded
 
 
-def _store(base: Memory, chunk: Chunk, vector: Vector, words: list[cutlass.Numeric]) -> None:
+def _store(base: Memory, chunk: Chunk, vector: Vector, words: list[Int32]) -> None:
     arguments, tile = chunk.arguments, chunk.tile
     assert arguments.result_strides is not None
     row, group, split = arguments.result_strides
@@ -96,6 +94,5 @@ def _store(base: Memory, chunk: Chunk, vector: Vector, words: list[cutlass.Numer
     offset = cute.make_layout(shape, stride=(row, 1, group, split))(
         (vector.row, vector.channel, tile.group, tile.split)
     )
-    form = "v2.b32 [{$r0}], {{$r1}, {$r2}}" if len(words) == 2 else f"b{words[0].width} [{{$r0}}], {{$r1}}"
     inside = vector.has_row & (vector.channel < arguments.channels)
-    cute.arch.inline_ptx(f"st.global.{form};", read_only_args=[(base + offset).toint(), *words], predicate=inside)
+    access.store(base + offset, vector.width * access.element_bytes(base), words, inside)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..architectures import Gpu
 from ..gemm_spec import GemmSpec
-from ..layouts.arithmetic import ceil_div
+from ..layouts.arithmetic import ceil_div, round_up
+from ..layouts.linear import VECTOR_BYTES
 from .configurations import Configuration, allows_wgmma, b_run, configurations, is_legal, multicasts, spec_for
 from .contraction import Contraction, Pass
 from .cost import GemmCost, pass_seconds
@@ -45,10 +46,9 @@ def ranked_choices(contraction: Contraction, gpu: Gpu) -> Iterator[Choice]:
 def _candidates(name: str, route: Route, gpu: Gpu, plausible: bool) -> Iterator[_Candidate]:
     lowering = route.lowerings[0]
     cost = GemmCost(lowering, gpu)
-    before = pass_seconds(route.unfolded_bytes, gpu) if route.unfolded_bytes else _padding_seconds(lowering, gpu)
     every = (config for fragments in (0, 2, 1) for config in configurations(lowering, gpu.arch, fragments))
     for tile in _plausible_configurations(lowering, gpu) if plausible else every:
-        alone = Tiling.of(lowering, gpu, tile, 1)
+        alone, before = Tiling.of(lowering, gpu, tile, 1), _preparing_seconds(route, gpu, tile)
         for splits in _split_counts(lowering, gpu, alone, cost):
             # With few CTAs, L2 has bandwidth to spare and multicast only couples them.
             crowded = 2 * alone.total * splits > gpu.sm_count
@@ -58,10 +58,19 @@ def _candidates(name: str, route: Route, gpu: Gpu, plausible: bool) -> Iterator[
                 yield _Candidate(before + len(route.lowerings) * seconds, name, route, config, splits)
 
 
-def _padding_seconds(lowering: Lowering, gpu: Gpu) -> float:
-    """Of the copy that pads a stem's channels to 8, which unfolding would do on its way."""
-    image = lowering.contraction.image
-    return pass_seconds(2 * 8 * image.nbytes // image.shape[-1], gpu) if image.shape[-1] < 8 else 0.0
+def _preparing_seconds(route: Route, gpu: Gpu, config: Configuration) -> float:
+    """Of unfolding, or of the copy that pads channels: to 16 bytes, or in groups to a whole box."""
+    if route.unfolded_bytes:
+        return pass_seconds(route.unfolded_bytes, gpu)
+    lowering = route.lowerings[0]
+    contraction, channels = lowering.contraction, lowering.viewed_channels
+    multiple = VECTOR_BYTES // lowering.element_bytes
+    if contraction.groups > 1 and not lowering.is_plain:
+        multiple = config.run if lowering.computes is Pass.FILTERS else config.tile_k
+    if channels % multiple == 0:
+        return 0.0
+    viewed = contraction.features if lowering.computes is Pass.IMAGE else contraction.image
+    return pass_seconds(2 * viewed.nbytes * round_up(channels, multiple) // channels, gpu)
 
 
 def _plausible_configurations(lowering: Lowering, gpu: Gpu) -> Iterator[Configuration]:

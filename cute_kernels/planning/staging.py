@@ -8,7 +8,7 @@ from ..gemm_spec import SLAB, GemmSpec
 from ..layouts.arithmetic import round_up
 from ..layouts.bias import BiasView
 from ..layouts.im2col import Im2colView, ImageBounds, im2col_map
-from ..layouts.linear import VECTOR_BYTES, LinearView, coalesce
+from ..layouts.linear import VECTOR_BYTES, LinearView, coalesce, widest_vector
 from ..layouts.tensor_map import is_addressable, tiled_map
 from .contraction import Pass
 from .copies import copy
@@ -144,6 +144,5 @@ class Stager:
 
 def _holds_pairs(region: Region) -> bool:
     """Whether the epilogue can read two neighbouring channels at once."""
-    outer = (stride for extent, stride in zip(region.shape[:-1], region.strides) if extent > 1)
-    aligned = region.alignment >= 2 * region.element_bytes and all(stride % 2 == 0 for stride in outer)
-    return aligned and region.strides[-1] == 1 and region.shape[-1] % 2 == 0
+    width = widest_vector(region.shape, region.strides, region.element_bytes, region.alignment)
+    return width >= 2 and region.shape[-1] % 2 == 0

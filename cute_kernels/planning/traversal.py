@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from ..layouts.arithmetic import Wide
-from ..layouts.linear import VECTOR_BYTES, JointView
+from ..layouts.linear import VECTOR_BYTES, JointView, widest_vector
 from ..simt_specs import Rows
 from .region import Region
 
@@ -66,9 +66,8 @@ def pieces(regions: Sequence[Region], rank: int) -> Iterator[list[Region]]:
 
 def has_aligned_rows(region: Region) -> bool:
     """Whether the last axis is dense, and starts on a 16-byte boundary in every row."""
-    pitches = [stride for extent, stride in zip(region.shape[:-1], region.strides) if extent > 1]
-    aligned = all(pitch * region.element_bytes % VECTOR_BYTES == 0 for pitch in pitches)
-    return region.strides[-1] == 1 and region.alignment == VECTOR_BYTES and aligned
+    vector = VECTOR_BYTES // region.element_bytes
+    return widest_vector((*region.shape[:-1], vector), region.strides, region.element_bytes, region.alignment) == vector
 
 
 def rows_of(region: Region) -> Rows:

@@ -77,6 +77,12 @@ def test_launches_do_not_grow_with_groups():
     assert max(map(launches, (2, 32, 512))) <= 4
 
 
+@pytest.mark.parametrize("channels", [16, 48, 96])
+def test_groups_take_a_k_step_that_needs_no_padded_copy(channels):
+    problem = ConvProblem((64, 8 * channels, 28, 28), (8 * channels, channels, 3, 3), padding=1, groups=8)
+    assert len(planning.plan(Forward(problem), H100).launches) == 1
+
+
 @st.composite
 def conv_problems(draw):
     rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 3]))
