@@ -90,13 +90,13 @@ def warm_calls() -> dict[str, list[float]]:
 
 
 def planning_milliseconds(problem: Problem, scale: int) -> float:
-    """The median over 15 batch sizes, each planned for the first time."""
+    """The median CPU time over 15 batch sizes, each planned for the first time."""
     times = []
     for extra in range(15):
         task = Forward(replace(problem, input=((problem.input[0] + extra) * scale, *problem.input[1:])))
-        start = time.perf_counter()
+        start = time.thread_time()
         planning.plan(task, GPU)
-        times.append(time.perf_counter() - start)
+        times.append(time.thread_time() - start)
     return statistics.median(times) * 1e3
 
 

@@ -102,11 +102,18 @@ for _name in _OPERATORS:
     setattr(_Recorded, _name, _operator(_name))
 
 
+@torch.compiler.disable  # nothing guards a tensor's value, so the graph must break and the value be read at each call
+def _read_scalar(tensor: torch.Tensor) -> float:
+    return float(tensor)
+
+
 def _frozen(value: Any) -> Any:
     if isinstance(value, _Recorded):
         return (value.position,)
     if isinstance(value, torch.Tensor):
-        raise UnsupportedProblem("the epilogue uses a captured tensor; pass it in `operands`")
+        if value.ndim or not value.is_cpu or value.requires_grad:
+            raise UnsupportedProblem("the epilogue uses a captured tensor; pass it in `operands`")
+        return _read_scalar(value)
     if isinstance(value, (int, float)):
         return guard_scalar(value)  # Dynamo may have made it symbolic, but a kernel holds it as a constant
     return list(value) if isinstance(value, tuple) else value
@@ -124,8 +131,10 @@ def _replayed(operand_count: int, steps: tuple[Any, ...], results: tuple[Any, ..
             positional, keywords = [thawed(arg) for arg in args], {key: thawed(value) for key, value in kwargs}
             if isinstance(target, str):
                 values.append(operator.methodcaller(target, *positional[1:], **keywords)(positional[0]))
-            else:
-                values.append(target(*positional, **keywords))
+                continue
+            if torch.overrides.is_tensor_method_or_property(target) and isinstance(positional[0], float):
+                positional[0] = torch.tensor(positional[0])  # it was a scalar tensor
+            values.append(target(*positional, **keywords))
         return tuple(map(thawed, results))
 
     return _traced(replay, operand_count)

@@ -129,6 +129,19 @@ def test_epilogues_that_dynamo_does_not_expect_give_the_eager_tree(epilogue, ful
     assert called_problem(compiled, *tensors) == called_problem(layer, *tensors)
 
 
+def test_a_captured_scalar_tensor_is_read_at_every_compiled_call():
+    scale = torch.tensor(2.0)
+
+    def layer(x, w):
+        return ck.linear(x, w, epilogue=lambda y: y * scale + (scale - y))
+
+    torch.compiler.reset()
+    compiled, tensors = torch.compile(layer, backend="eager"), integers("meta", ROWS, MATRIX, grad=False)
+    for _ in range(4):
+        scale.add_(1)
+        assert called_problem(compiled, *tensors) == called_problem(layer, *tensors)
+
+
 def test_autocast_odd_shapes_and_unbatched_inputs_compile_without_a_break():
     def layers(x, w, vector, scalar):
         y = ck.conv_transpose1d(x, w, None, 2, 1, 1)
