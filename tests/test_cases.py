@@ -9,6 +9,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.runtime.torch_equivalent import torch_settings
 from tests.harness import assert_exact, guarded, on_gpu, product, small_integers, viewed
+from tests.kernels.checks import check_exact, choice_with, three_passes
 
 ALL_CASES = json.loads((Path(__file__).parent / "data" / "cases.json").read_text())
 CASES = [case for case in ALL_CASES if not case.get("huge")]
@@ -94,6 +95,14 @@ def test_blackwell_sample(arch, case):
 def test_other_types_sample(dtype, case):
     with torch_settings(), on_gpu(sm_count=4) as gpu:  # the settings allow TF32
         check_case(case, gpu.device, dtype)
+
+
+@sample(*SAMPLE[:-1])
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_hopper_fragments_sample(fragments, case):
+    with on_gpu(sm_count=4) as gpu:
+        for task in three_passes(problem_of(case)):
+            check_exact(gpu, task, choice_with(task, gpu, fragments=fragments))
 
 
 @pytest.mark.parametrize("order", [1, -1])
