@@ -192,6 +192,7 @@ def assigns(y, a):
         (lambda y, a: (y, y, y), "one or two"),
         (lambda y, a: None, "one or two"),
         (lambda y, a: functools.reduce(lambda x, _: x * x, range(100), y), "more than 200 terms"),
+        (lambda y, a: functools.reduce(lambda x, _: x.sin(), range(100), y), "more than 100 operations deep"),
         (lambda y, a: functools.reduce(lambda x, _: x + 1, range(10**9), y), "more than 1000 operations"),
     ],
 )
