@@ -23,7 +23,7 @@ from .watchdog import PATIENCE
 
 _WINDING_UP_SECONDS = 20  # for the benchmark's last measurement and its chart
 _CRASHES = 4  # of the benchmark in one step, after which it has failed
-_ABSENT_ON_A_GPU_HOST = ("cutlass", "typer")
+_HIDDEN = ("cutlass", "typer", "hypothesis")  # in a rehearsal, since a GPU host need not have them
 _PROBE = """
 import json, torch
 gpu = torch.cuda.get_device_properties(0)
@@ -137,8 +137,8 @@ class Runner:
         return min(wanted, left), wanted <= left
 
     def _environment(self) -> dict[str, str]:
-        hidden = self.scratch / "hidden"
-        hidden.mkdir(exist_ok=True)
-        for name in _ABSENT_ON_A_GPU_HOST if self.rehearsal else ():
-            (hidden / f"{name}.py").write_text(f"raise ModuleNotFoundError('{name} is hidden', name='{name}')\n")
-        return environment(self.scratch / "registry", jit=False, gpu=not self.rehearsal, first_on_path=[hidden])
+        if not self.rehearsal:
+            return environment(self.scratch / "registry", jit=False, gpu=True)
+        # A stub package would not do: the DSL's .pth file puts the real one ahead of PYTHONPATH.
+        (self.scratch / "sitecustomize.py").write_text(f"import sys; sys.modules.update({dict.fromkeys(_HIDDEN)})\n")
+        return environment(self.scratch / "registry", jit=False, gpu=False, first_on_path=[self.scratch])

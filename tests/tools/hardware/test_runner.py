@@ -36,9 +36,9 @@ sys.exit(statuses[len(data["layers"]) - 1])
 
 @pytest.fixture
 def run(tmp_path):
-    def run_steps(*given, again=False, seconds=math.inf):
+    def run_steps(*given, again=False, seconds=math.inf, rehearsal=False):
         kept = Record(tmp_path / "results")
-        kept.begin(HEADER, tmp_path / "none", restart=False)
+        kept.begin(HEADER | {"rehearsal": rehearsal}, tmp_path / "none", restart=False)
         runner.Runner({"workloads": []}, kept, tmp_path, time.monotonic() + seconds).run(given, again)
         return kept
 
@@ -79,6 +79,12 @@ def test_a_step_that_hangs_costs_one_step_and_failures_are_published(run, step, 
     assert run(step("wrong", PASSES), again=True).outcome("wrong") == "passed"
     with pytest.raises(BadInput, match="--restart"):
         kept.begin(HEADER | {"commit": "def"}, tmp_path / "none", restart=False)
+
+
+def test_a_rehearsal_cannot_import_what_a_gpu_host_may_lack(run, step):
+    source = "import pytest\n@pytest.mark.parametrize('name', ['cutlass', 'typer', 'hypothesis'])\n"
+    source += "def test_absent(name): pytest.raises(ImportError, __import__, name)\n"
+    assert run(step("absent", source), rehearsal=True).data["steps"][0]["detail"] == "3 passed"
 
 
 def test_a_failed_smoke_test_ends_the_run(run, step):
