@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_kernels import planning
 from cute_kernels.architectures import Gpu
@@ -92,8 +93,7 @@ class LayerJob:
         bound = [bind(task, [inputs[at] for at in read], choice=choice) for task, read in zip(tasks, reads)]
         contenders = {"ours": _in_turn(bound, reads), "torch": _in_turn([*map(_rival, tasks)], reads)}
         if self.variant == "fused":
-            torch.compiler.reset()  # or the limit on recompiling one function would soon leave this rival eager
-            contenders["compiled"] = torch.compile(_rival(tasks[0]), fullgraph=True, dynamic=False)
+            contenders["compiled"] = _compiled(contenders["torch"], inputs)
         expected = contenders["torch"](inputs)
         errors = {name: checked_error(name, run(inputs), expected, _ERROR_LIMIT) for name, run in contenders.items()}
         del expected
@@ -184,6 +184,14 @@ def _rival(task: ProductTask) -> Contender:
     fields |= {name: (*getattr(problem, name)[:2], 1, getattr(problem, name)[2]) for name in ("input", "weight")}
     flat = replace(task, problem=replace(problem, **fields))  # type: ignore[arg-type]
     return lambda inputs: [y.squeeze(2) for y in torch_equivalent(flat, [x.unsqueeze(-2) for x in inputs])]
+
+
+def _compiled(rival: Contender, inputs: Sequence[Tensor]) -> Contender:
+    """Traced to torch's ops first, since the Dynamo of torch 2.11 cannot follow the Python that picks them."""
+    torch.compiler.reset()  # or earlier layers would count against the limit on recompiling
+    graph = make_fx(lambda *tensors: rival(tensors))(*inputs)
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False)
+    return lambda tensors: compiled(*tensors)
 
 
 def _label(problem: Problem) -> str:
