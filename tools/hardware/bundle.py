@@ -26,8 +26,8 @@ _FIELDS = ("arch", "sm_count", "commit", "package", "sources", "steps", "workloa
 
 
 def pack(folder: Path, registry: Registry, manifest: Row) -> int:
-    """Takes the registry's current kernels for the manifest's architecture, and returns their number."""
-    entries = [entry for entry in registry.entries if entry.state is State.OK and entry.arch == manifest["arch"]]
+    """Takes the registry's current kernels, and returns their number. A rehearsal runs other architectures' too."""
+    entries = [entry for entry in registry.entries if entry.state is State.OK]
     folder.mkdir(parents=True, exist_ok=True)
     private = folder / f".{_ARCHIVE}"
     with tarfile.open(private, "w:xz") as archive:
