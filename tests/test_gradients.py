@@ -49,7 +49,7 @@ def test_every_operation_has_torchs_derivative(op):
         *((apply("pow", Y, power), lambda y, power=power: y**power) for power in (0, 1, 2, 3, -1, 0.5)),
         (apply("pow", 2, Y), lambda y: 2**y),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "text", "torch"),
 )
 def test_kinks_and_constants_follow_torch(expr, function):
     assert_derivatives(expr, lambda y, x: function(y))
