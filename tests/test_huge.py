@@ -11,8 +11,9 @@ from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES, Gpu
 from cute_kernels.layouts.arithmetic import Unsigned, Wide
 from cute_kernels.problems import ConvProblem
-from cute_kernels.runtime import bind
-from cute_kernels.tasks import Forward, InputGradient
+from cute_kernels.registry import Registry
+from cute_kernels.runtime.binding import BoundPlan, bind
+from cute_kernels.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.tensor_type import dense_strides
 from tests.harness import assert_exact, reference, small_integers
 from tests.kernels.checks import three_passes
@@ -49,19 +50,23 @@ def corner(problem, tensor, length):
     return tensor[tuple(slice(None) if axis == channels else slice(-length, None) for axis in range(tensor.dim()))]
 
 
+def untouched_inputs(task):
+    return [untouched(t.shape, dense_strides(t.shape, task.channels_last), torch.bfloat16) for t in task.inputs]
+
+
+def filled(tensor, seed):
+    return tensor.copy_(small_integers(tensor.shape, seed=seed))
+
+
 @each(HUGE_CASES)
 @pytest.mark.parametrize("kind", [Forward, InputGradient])
 def test_the_last_tile(kind, case):
     task = kind(problem_of(case))
-    big, weight = (
-        untouched(t.shape, dense_strides(t.shape, task.channels_last), torch.bfloat16) for t in task.inputs[:2]
-    )
-    tail = corner(task.problem, big, TAIL)
-    tail.copy_(small_integers(tail.shape, seed=1))
-    weight.copy_(small_integers(weight.shape, seed=2))
+    big, weight = untouched_inputs(task)
+    tail = filled(corner(task.problem, big, TAIL), seed=1)
     channels = 1 if isinstance(task.problem, ConvProblem) else len(big.shape) - 1
     small_input = (*tail.shape[:channels], task.problem.input[channels], *tail.shape[channels + 1 :])
-    (expected,) = reference(kind(replace(task.problem, input=small_input)), [tail, weight])
+    (expected,) = reference(kind(replace(task.problem, input=small_input)), [tail, filled(weight, seed=2)])
 
     # With an SM for every tile, the last CTAs hold the last tiles and nothing else.
     with simulated_gpu(sm_count=2**30, only_blocks=last_blocks) as gpu:
@@ -71,3 +76,23 @@ def test_the_last_tile(kind, case):
         (result,) = bind(task, [big, weight], choice=choice)([big, weight])
     assert expected.abs().sum() > 0
     assert_exact(corner(task.problem, result, 1), corner(task.problem, expected, 1))
+
+
+@each(HUGE_CASES)
+def test_the_last_split_of_the_weight_gradient(case):
+    """Only the last pixel has a gradient, so the last split's sums are the whole result."""
+    task = WeightGradient(problem_of(case))
+    gradient, image = untouched_inputs(task)
+    corner(task.problem, gradient, 1).fill_(2)
+    tails = [corner(task.problem, gradient, TAIL), filled(corner(task.problem, image, TAIL), seed=1)]
+    (expected,) = reference(WeightGradient(replace(task.problem, input=tails[1].shape)), tails)
+
+    allocated = []
+    with simulated_gpu(sm_count=2**30, only_blocks=last_blocks) as gpu:
+        gpu.empty = lambda *request: allocated.append(untouched(*request)) or allocated[-1]
+        plan, binaries = Registry.default().resolve(task, gpu.gpu)
+        *launches, reduction = plan.launches  # which would walk millions of splits
+        BoundPlan(task, replace(plan, launches=tuple(launches)), binaries, gpu, image.device)([gradient, image])
+    assert reduction.purpose == "add up the splits" and expected.abs().sum() > 0
+    (sums,) = (tensor for tensor in allocated if tensor.dtype == torch.float32)
+    assert_exact(sums[-1].movedim(-1, 1), expected)
