@@ -12,6 +12,7 @@ from ..gemm_spec import CONSUMERS, GemmSpec
 from ..layouts.arithmetic import Index
 from ..layouts.im2col import Im2colView
 from ..layouts.phases import Phase
+from .assembly import inline
 
 
 class Tile(NamedTuple):
@@ -38,7 +39,9 @@ class Scheduler:
 
     @property
     def stride(self) -> Int32:
-        return Int32(Uint32(cute.arch.grid_dim()[0]) // self.spec.cluster)
+        # Volatile, or it is read once for all roles, and ptxas carries it across setmaxnreg in local memory.
+        (ctas,) = inline("mov.u32 $0, %nctaid.x;", "=r", [], [Uint32], volatile=True)
+        return Int32(ctas // self.spec.cluster)
 
     @property
     def end(self) -> Int32:

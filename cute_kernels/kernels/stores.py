@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import warp
 
 from ..gemm_arguments import Memory
 from ..gemm_spec import WARPGROUP
-from ..layouts.arithmetic import Index, choose
+from ..layouts.arithmetic import Index, ceil_div, choose
 from . import access, tma
 from .chunks import Chunk, Vector, accumulator_copy, thread_in_warpgroup
 from .shared import Stages
@@ -60,11 +60,13 @@ class DirectStore:
     """Straight from registers, for float32, for rows that phases scatter, and for a swapped result."""
 
     def write(self, base: Memory, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
+        # Always in pairs: if an accumulator is rounded alone, ptxas serialises the wgmmas that made it.
+        rounded, per_word = access.from_floats(values, base.dtype), 32 // base.dtype.width
         pieces = []
         for vector in chunk.vectors():
-            own = values[vector.first : vector.first + vector.width]
-            half_word = vector.width * base.dtype.width == 16  # rounded in a pair with itself
-            pieces.append((vector, access.from_floats(own * 2 if half_word else own, base.dtype)))
+            first, upper_half = divmod(vector.first, per_word)
+            own = rounded[first : first + ceil_div(vector.width, per_word)]
+            pieces.append((vector, [own[0] >> 16] if upper_half else own))
         if base.dtype.width == 16 and not chunk.spec.swapped and chunk.spec.chunk > 8:
             pieces = _fill_sectors(pieces)
         for vector, words in pieces:

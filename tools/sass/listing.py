@@ -53,13 +53,17 @@ class Listing:
 
     @cached_property
     def loops(self) -> list[range]:
-        """From a label to the last branch back to it, shortest first."""
-        ends = {}
-        for position, instruction in enumerate(self.instructions):
-            if instruction.matches("BRA") and (target := _TARGET.search(instruction.operands)):
-                start = self._code[1][target[1]]
-                if start < position:
-                    ends[start] = position
+        """From a label to the last branch back to it, shortest first.
+
+        A loop is entered at its top. That tells it from the return of a barrier's retry, which ptxas puts out of line.
+        """
+        targets = {position: _TARGET.search(self.instructions[position].operands) for position in self.find("BRA")}
+        branches = [(position, self._code[1][target[1]]) for position, target in targets.items() if target]
+        ends = {
+            start: end
+            for end, start in branches
+            if start < end and not any(source < start < target <= end for source, target in branches)
+        }
         return sorted((range(start, end + 1) for start, end in ends.items()), key=len)
 
     def find(self, pattern: str, within: range | None = None) -> list[int]:

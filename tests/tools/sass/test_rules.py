@@ -22,10 +22,10 @@ DOUBLE = GemmSpec("bfloat16", 128, 64, 64, 3, fragments=2)
 
 
 @functools.cache
-def binary_of(spec):
+def binary_of(spec, arch=HOPPER.name):
     registry = Registry.default()
-    assert not build.build(registry, [build.Kernel(spec, HOPPER.name)], jobs=1).failed
-    return registry.entries.load(spec, HOPPER.name)
+    assert not build.build(registry, [build.Kernel(spec, arch)], jobs=1).failed
+    return registry.entries.load(spec, arch)
 
 
 @functools.cache
@@ -122,3 +122,29 @@ def test_a_single_buffered_loop_does_not_pass_for_a_double_buffered_one():
     single = compiled(replace(DOUBLE, fragments=1))
     assert broken(single) == []
     assert broken(replace(single, spec=DOUBLE)) == ["fragments not interleaved"]
+
+
+def test_the_way_back_from_a_barriers_retry_is_no_loop():
+    code = ["top:", "HMMA", "HMMA", "HMMA", "BRA retry", "back:", "HMMA", "BRA top", "retry:", "BRA back"]
+    labels = {"top": ".L_x_0", "back": ".L_x_1", "retry": ".L_x_2"}
+    lines = [f"{labels[line[:-1]]}:" if line[-1] == ":" else f" /*0000*/ {line} ;" for line in code]
+    text = re.sub(r"BRA (\w+)", lambda found: f"BRA `({labels[found[1]]})", "\n".join(lines))
+    assert Listing(text).loops == [range(6)]
+
+
+def weight_gradient(*tile, run, **fields):
+    operands = GemmInput(run=64), GemmInput("im2col", run=run)
+    return GemmSpec("bfloat16", *tile, *operands, axes=2, fragments=2, result_dtype="float32", **fields)
+
+
+@pytest.mark.parametrize(
+    ("arch", "spec"),
+    [
+        ("sm_90a", GemmSpec("bfloat16", 64, 8, 64, 16, GemmInput(multicast=True), swapped=True, schedule="pingpong")),
+        ("sm_120a", weight_gradient(64, 64, 64, 6, run=8, schedule="pingpong")),
+        ("sm_120a", weight_gradient(128, 160, 32, 5, run=32)),
+    ],
+    ids=["results of half a word", "eight boxes a step", "the grid's size in both roles"],
+)
+def test_kernels_that_ptxas_finds_hard(arch, spec):
+    assert Compiled(spec, ARCHITECTURES[arch], Listing.of(binary_of(spec, arch).cubin)).broken_rules() == []
