@@ -177,8 +177,8 @@ class GemmSpec(KernelSpec):
         """setmaxnreg targets for the producer and the consumers, out of the 3 x 168 that the CTA starts with."""
         if self.gathers:
             return None
-        if self.a.run and self.b.run and self.accumulators <= 96:
-            return 56, 224  # a weight gradient's B may be eight boxes, and the producer holds each one's tap
+        if self.a.run and self.accumulators <= 160:
+            return 72, 216  # a weight gradient's step may be a dozen boxes, and the producer holds their coordinates
         return (24, 240) if self.accumulators > 160 and not self.b.run else (40, 232)
 
     def box(self, side: GemmInput, extent: int) -> Box:

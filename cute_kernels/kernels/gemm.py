@@ -31,37 +31,38 @@ from .types import ELEMENT_TYPES, example_pointer, keep_parameters
 def kernel(spec: cutlass.Constexpr, arguments: Any) -> None:
     keep_parameters(arguments)
     warp = cute.arch.warp_idx()
-    roles = Roles(spec, arguments, Shared.of(spec), warp)
-    _set_up(roles)
+    _set_up(spec, arguments, warp)
     # Up to here we overlap the previous kernel. Beyond, we read what it wrote.
     cute.arch.griddepcontrol_wait()
 
+    # Each side finds its own addresses, since ptxas may carry a value across setmaxnreg in local memory.
     if warp < 4:
         if const_expr(spec.register_split):
             cute.arch.setmaxregister_decrease(spec.register_split[0])
         if (warp == 0) | spec.gathers:
-            roles.load_operands()
+            Roles.of(spec, arguments, warp).load_operands()
         if const_expr(spec.residual_stages):  # noqa: SIM102 - one test is made while tracing, the other on the GPU
             if (warp >= 1) & (warp <= CONSUMERS):
-                roles.load_residuals(warp - 1)
+                Roles.of(spec, arguments, warp).load_residuals(warp - 1)
     else:
         if const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])
-        roles.consume((warp >> 2) - 1)
+        Roles.of(spec, arguments, warp).consume((warp >> 2) - 1)
 
 
-def _set_up(roles: Roles) -> None:
+def _set_up(spec: GemmSpec, arguments: GemmArguments, warp: cutlass.Int32) -> None:
+    shared = Shared.of(spec)
+
     def first_warp() -> None:
-        arguments = roles.arguments
         for memory in (arguments.a, arguments.b, *arguments.results, *(given.memory for given in arguments.operands)):
             if isinstance(memory, cute.CopyAtom):
                 cpasync.prefetch_descriptor(memory)
         with cute.arch.elect_one():
-            roles.shared.initialise_barriers()
+            shared.initialise_barriers()
             cute.arch.mbarrier_init_fence()
 
-    cutlass.if_generate(roles.warp == 0, first_warp)
-    if roles.spec.cluster > 1:  # the peer will write to our stages and arrive on our barriers
+    cutlass.if_generate(warp == 0, first_warp)
+    if spec.cluster > 1:  # the peer will write to our stages and arrive on our barriers
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
     else:

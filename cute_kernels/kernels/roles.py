@@ -29,6 +29,10 @@ class Roles:
     shared: Shared
     warp: Int32
 
+    @classmethod
+    def of(cls, spec: GemmSpec, arguments: GemmArguments, warp: Int32) -> "Roles":
+        return cls(spec, arguments, Shared.of(spec), warp)
+
     @property
     def scheduler(self) -> Scheduler:
         return Scheduler(self.spec, self.arguments)

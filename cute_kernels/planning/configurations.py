@@ -82,8 +82,11 @@ def stage_count(lowering: Lowering, arch: Architecture, config: Configuration, p
 def _registers(lowering: Lowering, config: Configuration) -> int:
     accumulators = config.consumer_rows * config.tile_n // WARPGROUP
     fragments = config.fragments * (config.tile_n // 4 + config.consumer_rows // 16)
-    if config.fragments:  # a transposed operand is swizzled along M or N, so its fragments' addresses share no base
-        fragments += 8 * (bool(config.run) + (lowering.computes is Pass.FILTERS))
+    if config.fragments:
+        sums_pixels = lowering.computes is Pass.FILTERS
+        # A transposed operand is swizzled along M or N, so its fragments' addresses share no base.
+        fragments += 4 * lowering.element_bytes * (bool(config.run) + sums_pixels)
+        fragments += 16 * sums_pixels  # which `register_split` gives to the producer
     # An operand from global memory is held for two chunks at once, and for one during the mainloop.
     held = {"channel": 8, "pixel": 4, "strided": 24, "tile": 16}
     operands = sum(held[x.access] * (1 + (x.dtype == "float32")) for x in lowering.operands)
