@@ -48,15 +48,21 @@ def output_of(*command, **options):
     return done.stdout
 
 
-def wheel(folder):
+def working_tree(folder):
     skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
-    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped)
-    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source)
+    return shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped)
+
+
+def wheel(folder):
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, working_tree(folder))
     return next(folder.glob("*.whl"))
 
 
-def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+def git_url(folder):
+    source = working_tree(folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit -m test"):
+        output_of("git", *command.split(), cwd=source)
+    return f"git+{source.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
