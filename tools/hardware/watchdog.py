@@ -10,10 +10,12 @@ import pytest
 
 PATIENCE = "CUTE_KERNELS_TEST_PATIENCE"  # seconds
 _output = 2
+_is_worker = False  # of xdist, whose controller gets the same reports
 
 
-def pytest_configure() -> None:
-    global _output
+def pytest_configure(config: pytest.Config) -> None:
+    global _output, _is_worker
+    _is_worker = hasattr(config, "workerinput")
     _output = os.dup(2)  # pytest's capture is suspended here, and will take over descriptor 2 during tests
 
 
@@ -39,7 +41,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def _show(report: pytest.TestReport | pytest.CollectReport) -> None:
-    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+    if report.failed and not _is_worker:
         os.write(_output, f"\n--- {report.nodeid}\n{report.longreprtext[-4000:]}\n".encode())
 
 
