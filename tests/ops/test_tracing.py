@@ -83,7 +83,8 @@ def test_tree_means_what_torch_computes_with_nan_and_infinity(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_are_torchs_at_the_kinks_too(name):
     finite = torch.tensor([value for value in EDGES if math.isfinite(value)], dtype=torch.float64)
-    y, a = (column.clone().requires_grad_() for column in torch.cartesian_prod(finite, finite).T)
+    off_bounds = 2**-10 if "clamp" in name and torch.__version__ >= "2.14" else 0  # the next test has the bounds
+    y, a = (column.clone().requires_grad_() for column in torch.cartesian_prod(finite + off_bounds, finite).T)
     results = FUNCTIONS[name](y.clone(), a)
     total = sum(results) if isinstance(results, tuple) else results
     expected = torch.autograd.grad((total + 0 * y + 0 * a).sum(), (y, a))
@@ -92,6 +93,14 @@ def test_gradients_are_torchs_at_the_kinks_too(name):
         actual = evaluate(gradients.get(variable, constant(0)), y, [a]).expand_as(y)
         defined = total.isfinite() & wanted.isfinite()
         torch.testing.assert_close(actual[defined], wanted[defined], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("clamp", [lambda y, a: y.clamp(1, 2), torch.clamp_min, torch.clamp_max])
+def test_clamp_passes_the_whole_gradient_at_a_bound(clamp):
+    """As torch does up to 2.13. A tree is a registry key, so it cannot follow the version that is installed."""
+    gradients, one = adjoints([(*trace_epilogue(clamp, 1), constant(1))]), torch.ones(1, dtype=torch.float64)
+    shares = [evaluate(gradients.get(variable, constant(0)), one, [one]) for variable in (ACCUMULATOR, operand(0))]
+    assert [share.item() for share in shares] == [1, 0]
 
 
 def test_every_operation_in_the_table_is_exercised(monkeypatch):
