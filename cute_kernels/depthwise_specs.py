@@ -105,6 +105,8 @@ class DepthwiseFiltersSpec(KernelSpec):
 
     @property
     def resident_ctas(self) -> int:
+        if self.walks == 0 and self.stencil.taps == MOST_TAPS:
+            return 2  # ptxas needs more than 168 registers for these
         return _resident_ctas(self.dtype, self.stencil, self.walks)
 
 

@@ -22,6 +22,8 @@ MAX_STAGES = 16  # only the smallest tiles reach it; more would just lengthen th
 MAX_BOXES = 8  # of one operand a step: the producer keeps each box's tap in registers
 CONSUMER_BUDGET = 208  # registers for accumulators, fragments and operands; addresses take the rest of 232
 GATHER_BUDGET = 128  # the same without setmaxnreg, since a gathering producer needs its own 168
+# At 16 and 32 bits. An operand from global memory is held for two chunks at once, and for one during the mainloop.
+_OPERAND_REGISTERS = {"channel": (8, 16), "pixel": (4, 8), "strided": (36, 48), "tile": (16, 32)}
 
 
 class Configuration(NamedTuple):
@@ -87,9 +89,7 @@ def _registers(lowering: Lowering, config: Configuration) -> int:
         # A transposed operand is swizzled along M or N, so its fragments' addresses share no base.
         fragments += 4 * lowering.element_bytes * (bool(config.run) + sums_pixels)
         fragments += 16 * sums_pixels  # which `register_split` gives to the producer
-    # An operand from global memory is held for two chunks at once, and for one during the mainloop.
-    held = {"channel": 8, "pixel": 4, "strided": 24, "tile": 16}
-    operands = sum(held[x.access] * (1 + (x.dtype == "float32")) for x in lowering.operands)
+    operands = sum(_OPERAND_REGISTERS[x.access][x.dtype == "float32"] for x in lowering.operands)
     scattering = 16 * (not lowering.stores_by_tma)
     later_results = 16 * (len(lowering.contraction.epilogue) - 1)
     return accumulators + max(fragments + operands // 2, operands + scattering + later_results)
