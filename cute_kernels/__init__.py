@@ -7,10 +7,10 @@ from .errors import InvalidProblem, KernelNotFound, UnsupportedProblem
 from .problems import ConvProblem, LinearProblem
 
 if TYPE_CHECKING:
-    from .ops.conversion import convert, revert
+    from .models.conversion import convert, revert
+    from .models.recording import record
+    from .models.report import Report
     from .ops.functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
-    from .ops.recording import record
-    from .ops.report import Report
     from .registry import Registry
 
 __all__ = [
@@ -36,10 +36,10 @@ __all__ = [
 # Importing torch takes seconds, and the command line and its compile workers do without it.
 _HOMES = {
     "Registry": ".registry",
-    "convert": ".ops.conversion",
-    "record": ".ops.recording",
-    "revert": ".ops.conversion",
-    "Report": ".ops.report",
+    "convert": ".models.conversion",
+    "record": ".models.recording",
+    "revert": ".models.conversion",
+    "Report": ".models.report",
 }
 
 

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 
 from cute_kernels.architectures import Gpu
 from cute_kernels.problems import LinearProblem
-from cute_kernels.runtime.driver import Geometry, active_driver, use_driver
-from cute_kernels.tasks import Forward, InputGradient, Pointwise, Sum
-from cute_kernels.tensor_type import dense_strides
+from cute_kernels.problems.tasks import Forward, InputGradient, Pointwise, Sum
+from cute_kernels.problems.tensor_type import dense_strides
+from cute_kernels.runtime.active import active_driver, use_driver
+from cute_kernels.runtime.driver import Geometry
 
 GUARD_BYTES = 512  # on each side of a tensor; keeps the allocator's alignment
 CANARY = 0x5A

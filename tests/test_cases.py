@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.runtime.torch_equivalent import torch_settings
+from cute_kernels.tuning.torch_equivalent import torch_settings
 from tests.harness import assert_exact, guarded, on_gpu, product, small_integers, viewed
 from tests.kernels.checks import check_exact, choice_with, three_passes
 

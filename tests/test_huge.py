@@ -11,10 +11,10 @@ from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES, Gpu
 from cute_kernels.layouts.arithmetic import Unsigned, Wide
 from cute_kernels.problems import ConvProblem
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tensor_type import dense_strides
 from cute_kernels.registry import Registry
 from cute_kernels.runtime.binding import BoundPlan, bind
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
-from cute_kernels.tensor_type import dense_strides
 from tests.harness import assert_exact, reference, small_integers
 from tests.kernels.checks import three_passes
 from tests.simulator import simulated_gpu

@@ -6,9 +6,9 @@ import cute_kernels as ck
 from cute_kernels import workloads
 from cute_kernels.architectures import Gpu
 from cute_kernels.epilogue import ACCUMULATOR, apply, operand
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry.build import kernels_for
-from cute_kernels.tasks import Forward
-from cute_kernels.tensor_type import TensorType
 
 FORMAT_1 = Path(__file__).parent / "data" / "format_1"
 CONV = ck.ConvProblem(

@@ -20,8 +20,8 @@ import cute_kernels as ck
 from cute_kernels import planning
 from cute_kernels.architectures import DEFAULT_ARCHITECTURE, Gpu
 from cute_kernels.problems import Problem
-from cute_kernels.runtime.driver import use_driver
-from cute_kernels.tasks import Forward
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.runtime.active import use_driver
 
 GPU = Gpu.named(DEFAULT_ARCHITECTURE)
 LIMIT = 3.0

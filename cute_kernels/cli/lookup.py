@@ -11,8 +11,8 @@ from rich.text import Text
 
 from .. import planning
 from ..architectures import Gpu
+from ..problems.tasks import Task
 from ..registry import Lookup, Registry, advice
-from ..tasks import Task
 from ..workloads import Layer
 from .output import complain, console, counted, describe, describe_task, pass_of, say, table
 from .selection import Group, Selection, with_selection

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from ..problems import ConvProblem, Problem
+from ..problems.tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
 from ..registry import Registry
 from ..registry.files import Unusable
-from ..tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
 
 _UNWRAPPED = 1000  # columns, for a pipe or a file
 _PASSES = {InputGradient: "input gradient", WeightGradient: "weight gradient", Pointwise: "pointwise", Sum: "sum"}

@@ -14,10 +14,10 @@ import typer
 from .. import workloads
 from ..architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
 from ..errors import UnsupportedProblem
-from ..gradients import training_tasks
+from ..problems.gradients import training_tasks
+from ..problems.tasks import Forward, Task
 from ..registry import Registry, Request
 from ..stored import from_json
-from ..tasks import Forward, Task
 from ..workloads.fields import dtype_named, parse
 from ..workloads.layers import DEFAULT_DTYPE, OPS, Layer, layer_from_json
 from .output import BadInput, complain

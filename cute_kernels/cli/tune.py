@@ -6,14 +6,14 @@ import typer
 
 from ..architectures import Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
+from ..problems.tasks import Product, Task
 from ..registry import Registry, compiler
-from ..tasks import Product, Task
 from .output import BadInput, complain, counted, describe_task, say, writing_to
 from .precompile import build_and_report
 from .selection import Jobs, Selection, local_gpu, with_selection
 
 if TYPE_CHECKING:
-    from ..runtime.timing import Timer
+    from ..tuning.timer import Timer
 
 
 @with_selection
@@ -48,7 +48,7 @@ def _bench() -> tuple[Gpu, "Timer"]:
             "tune times kernels on a GPU, and torch finds no supported one here. "
             "Build the candidates with `precompile --candidates N`, and tune on the machine that has the GPU"
         )
-    from ..runtime.timing import GraphClock, Timer
+    from ..tuning.timer import GraphClock, Timer
 
     return gpu, Timer(GraphClock())
 
@@ -56,7 +56,7 @@ def _bench() -> tuple[Gpu, "Timer"]:
 def _tune_one(task: Task, registry: Registry, timer: "Timer", candidates: int) -> bool:
     import torch
 
-    from ..runtime.tuning import tune_task
+    from ..tuning.tuner import tune_task
 
     try:
         with writing_to(registry):

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from ..layouts.arithmetic import Index, Wide
 from ..layouts.device import linear_layout
 from ..layouts.linear import VECTOR_BYTES, JointView
-from ..simt_specs import Rows
+from ..specs.simt import Rows
 from .assembly import inline
 from .types import example_pointer, keep_parameters
 

@@ -1,6 +1,6 @@
 """From a spec to a cubin, with no GPU.
 
-A spec's `family` names a module here that provides:
+A spec's `module` names one here that provides:
 
 - `kernel(spec, arguments)`, a `cute.kernel`, which calls `keep_parameters` unless it reads every argument;
 - `example_arguments(spec)`: arguments of the form that planning gives, with `example_pointer` for each pointer;
@@ -18,7 +18,7 @@ import cutlass
 import cutlass.cute as cute
 
 from ..layouts.arithmetic import Wide
-from ..spec import Binary, KernelSpec
+from ..specs.kernel import Binary, KernelSpec
 from .types import leaves
 
 _PARAMETER = re.compile(r"\.param\s+(?:\.align \d+\s+)?\.[a-z](\d+)\b[^,\[]*(?:\[(\d+)\])?")
@@ -26,7 +26,7 @@ _TRACING = threading.Lock()  # the DSL keeps its tracing state in globals
 
 
 def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
-    family = importlib.import_module(f"{__package__}.{spec.family}")
+    family = importlib.import_module(f"{__package__}.{spec.module}")
     expected: list[int] = []
 
     @cute.jit

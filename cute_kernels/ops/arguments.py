@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..epilogue import ACTIVATIONS, Epilogue, Expr
 from ..errors import InvalidProblem, UnsupportedProblem
-from ..gradients import after_preactivation
 from ..problems import ConvProblem, LinearProblem, Problem
+from ..problems.gradients import after_preactivation
+from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..runtime.binding import dtype_name
 from ..stored import from_json, to_json
-from ..tensor_type import DTYPE_BYTES, TensorType
 
 # Empty for linear. For a convolution: stride, padding, dilation, output_padding, groups, transposed, channels_last.
 # The padding is before and after for each axis in turn, or None for "same".

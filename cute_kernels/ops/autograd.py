@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..epilogue import IDENTITY
-from ..gradients import Formula, formulas, needs_preactivation, with_rank
+from ..problems.gradients import Formula, formulas, needs_preactivation, with_rank
 from ..runtime.binding import dtype_name
 from .arguments import ConvOptions, applied_epilogue, decode_epilogue, encode_epilogue
 from .library import FORWARD, INPUT_GRADIENT, LIBRARY, POINTWISE, SUM_TO, WEIGHT_GRADIENT, wants_channels_last

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import InvalidProblem
 from .arguments import ConvOptions, is_channels_last
 from .dispatch import call
-from .epilogue_argument import EpilogueArgument, epilogue_text, with_addends
+from .tracing.argument import EpilogueArgument, epilogue_text, with_addends
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

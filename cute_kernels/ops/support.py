@@ -6,8 +6,8 @@ from .. import planning
 from ..architectures import DEFAULT_ARCHITECTURE, Gpu
 from ..errors import UnsupportedProblem
 from ..problems import ConvProblem, Problem
-from ..runtime.driver import active_driver
-from ..tasks import Forward
+from ..problems.tasks import Forward
+from ..runtime.active import active_driver
 
 
 def check_precision(problem: Problem) -> None:

@@ -8,7 +8,7 @@ from math import prod
 from ..epilogue import IDENTITY, Epilogue
 from ..layouts.im2col import Axis
 from ..problems import ConvProblem
-from ..tasks import Forward, InputGradient, Product, WeightGradient
+from ..problems.tasks import Forward, InputGradient, Product, WeightGradient
 from .region import Region
 
 

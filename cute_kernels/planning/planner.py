@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ..architectures import Gpu
-from ..gemm_spec import GemmSpec
-from ..tasks import Pointwise, Product, Sum, Task
-from ..tensor_type import dense_strides
+from ..problems.tasks import Pointwise, Product, Sum, Task
+from ..problems.tensor_type import dense_strides
+from ..specs.gemm import GemmSpec
 from .contraction import Contraction, contraction_of
-from .copies import copy
-from .depthwise import plan_depthwise
-from .gemm import plan_gemm
+from .gemm.launches import plan_gemm
+from .gemm.ranking import check_choice, ranked_choices
+from .gemm.routes import is_depthwise, route_names, take_route
 from .plans import Choice, Placement, Plan, PlanBuilder
-from .pointwise import plan_pointwise, pointwise
-from .ranking import check_choice, ranked_choices
 from .region import Region
-from .routes import is_depthwise, route_names, take_route
-from .sums import plan_sum
+from .simt.copies import copy
+from .simt.depthwise import plan_depthwise
+from .simt.pointwise import plan_pointwise, pointwise
+from .simt.sums import plan_sum
 
 
 def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ..architectures import Gpu
 from ..layouts.tensor_map import TensorMap
-from ..spec import KernelSpec
+from ..problems.tensor_type import TensorType, dense_strides
+from ..specs.kernel import KernelSpec
 from ..stored import stored
-from ..tensor_type import TensorType, dense_strides
 from .region import Pointer, Region
 
 

@@ -5,7 +5,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ..layouts.linear import VECTOR_BYTES, broadcast_strides, coalesce
-from ..tensor_type import DTYPE_BYTES
+from ..problems.tensor_type import DTYPE_BYTES
 
 
 class Pointer(NamedTuple):

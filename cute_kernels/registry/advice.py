@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..gradients import training_tasks
 from ..problems import ConvProblem, Problem
+from ..problems.gradients import training_tasks
+from ..problems.tasks import Forward, Product, Task
 from ..stored import to_json
-from ..tasks import Forward, Product, Task
 
 
 def build_command(task: Task, arch: str, registry: Path, candidates: int = 1) -> str:

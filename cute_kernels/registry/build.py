@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .. import planning
 from ..errors import UnsupportedProblem
-from ..spec import Binary, KernelSpec
+from ..specs.kernel import Binary, KernelSpec
 from . import compiler
 from .files import State
 from .records import Request

@@ -4,7 +4,7 @@ import functools
 import importlib
 import threading
 
-from ..spec import Binary, KernelSpec
+from ..specs.kernel import Binary, KernelSpec
 
 MISSING = "the compiler, nvidia-cutlass-dsl, is not installed or cannot be imported"
 _ONE_AT_A_TIME = threading.Lock()

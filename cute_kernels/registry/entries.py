@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..spec import Binary, KernelSpec
+from ..specs.kernel import Binary, KernelSpec
 from ..stored import to_json
 from . import files
 from .files import State, Unusable

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 from ..architectures import Gpu
 from ..planning.plans import Choice
+from ..problems.tasks import Task
 from ..stored import from_json, stored, to_json
-from ..tasks import Task
 from . import files
 from .files import State, Unusable
 

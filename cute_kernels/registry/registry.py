@@ -11,8 +11,8 @@ from ..architectures import DEFAULT_ARCHITECTURE, Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..planning.plans import Choice, Launch, Placement, Plan
 from ..problems import Problem
-from ..spec import Binary, KernelSpec
-from ..tasks import Forward, Task
+from ..problems.tasks import Forward, Task
+from ..specs.kernel import Binary, KernelSpec
 from . import advice, compiler
 from .entries import Entries
 from .files import Unusable

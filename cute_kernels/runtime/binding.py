@@ -10,11 +10,12 @@ import torch
 from ..errors import UnsupportedProblem
 from ..layouts.linear import VECTOR_BYTES
 from ..planning.plans import Choice, Launch, Placement, Plan
+from ..problems.tasks import Task
+from ..problems.tensor_type import TensorType, dense_strides
 from ..registry import Registry
-from ..spec import Binary, KernelSpec
-from ..tasks import Task
-from ..tensor_type import TensorType, dense_strides
-from .driver import Driver, Geometry, active_driver
+from ..specs.kernel import Binary, KernelSpec
+from .active import active_driver
+from .driver import Driver, Geometry
 from .parameters import ParameterBlock
 
 

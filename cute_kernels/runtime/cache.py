@@ -9,9 +9,9 @@ import torch
 
 from ..errors import UnsupportedProblem
 from ..layouts.linear import VECTOR_BYTES
-from ..tasks import Task
+from ..problems.tasks import Task
+from .active import active_driver
 from .binding import bind
-from .driver import active_driver
 
 CAPACITY = 4096
 

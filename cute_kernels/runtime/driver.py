@@ -1,7 +1,6 @@
 """The seam between a plan and a GPU: the few calls that differ between hardware and a test."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -59,26 +58,3 @@ class Driver(Protocol):
 
         `tensors` holds all the memory that the launch may touch, for a driver that checks bounds.
         """
-
-
-_installed: Driver | None = None
-
-
-def active_driver() -> Driver:
-    global _installed
-    if _installed is None:
-        from .cuda import CudaDriver
-
-        _installed = CudaDriver()
-    return _installed
-
-
-@contextmanager
-def use_driver(driver: Driver) -> Iterator[None]:
-    """Sends every thread's launches to `driver`; autograd runs on threads of its own."""
-    global _installed
-    previous, _installed = _installed, driver
-    try:
-        yield
-    finally:
-        _installed = previous

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..epilogue import ACTIVATIONS
 from ..problems import MEMORY_FORMATS, ConvProblem, LinearProblem, Problem
-from ..tensor_type import TensorType
+from ..problems.tensor_type import TensorType
 from .expressions import epilogue_from_json, epilogue_to_json
 from .fields import dtype_named, fields_of, is_whole, one_of
 

@@ -11,12 +11,12 @@ import pytest
 from cute_kernels import planning, workloads
 from cute_kernels.epilogue import ACCUMULATOR, operand
 from cute_kernels.errors import KernelNotFound, UnsupportedProblem
-from cute_kernels.gradients import training_tasks
 from cute_kernels.problems import ConvProblem, LinearProblem
+from cute_kernels.problems.gradients import training_tasks
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry import Registry, Tuned, compiler, files
 from cute_kernels.registry.files import State
-from cute_kernels.tasks import Forward
-from cute_kernels.tensor_type import TensorType
 from tests.registry.support import (
     ARCH,
     GPU,

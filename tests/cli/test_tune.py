@@ -8,12 +8,13 @@ import torch
 from cute_kernels import planning
 from cute_kernels.cli import selection, tune
 from cute_kernels.problems import LinearProblem
+from cute_kernels.problems.tasks import Forward
 from cute_kernels.registry import build, compiler
-from cute_kernels.runtime import bind, tuning
-from cute_kernels.runtime.timing import Timer
-from cute_kernels.tasks import Forward
+from cute_kernels.runtime import bind
+from cute_kernels.tuning import tuner as tuning
+from cute_kernels.tuning.timer import Timer
 from tests import harness
-from tests.runtime.test_timing import ScriptedClock
+from tests.tuning.test_timer import ScriptedClock
 
 LAYER = "--op linear --input 40,64 --weight 48,64 --bias"
 TASK = Forward(LinearProblem((40, 64), (48, 64), bias=True))

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from cute_kernels import planning
-from cute_kernels.planning.configurations import Configuration
+from cute_kernels.planning.gemm.configurations import Configuration
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.runtime import bind
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
 from tests.harness import assert_exact, reference, task_inputs
 
 

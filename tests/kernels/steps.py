@@ -9,8 +9,8 @@ import torch
 from cute_kernels.planning.plans import Choice, PlanBuilder
 from cute_kernels.planning.region import Region
 from cute_kernels.registry import Registry, compiler
+from cute_kernels.runtime.active import active_driver
 from cute_kernels.runtime.binding import BoundPlan, dtype_name
-from cute_kernels.runtime.driver import active_driver
 from tests.harness import guarded
 
 

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 import torch.nn.functional as F
 
-from cute_kernels.planning.copies import copy, copy_kernels
+from cute_kernels.planning.simt.copies import copy, copy_kernels
 from tests.harness import assert_exact, on_gpu, random_normal
 
 from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step

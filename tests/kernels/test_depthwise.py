@@ -4,11 +4,11 @@ from random import Random
 import pytest
 
 from cute_kernels.epilogue import ACCUMULATOR, operand
-from cute_kernels.planning import depthwise
+from cute_kernels.planning.simt import depthwise
 from cute_kernels.problems import ConvProblem
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.runtime import bind
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
-from cute_kernels.tensor_type import TensorType
 from tests.harness import VIEWS, assert_one_rounding, on_gpu, random_normal, reference, task_inputs, viewed
 
 from .checks import check_exact, three_passes

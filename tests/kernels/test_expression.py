@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from cute_kernels.epilogue import ACTIVATIONS, ARITY, apply, operand
+from cute_kernels.problems.tasks import Pointwise
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.runtime import bind
-from cute_kernels.tasks import Pointwise
-from cute_kernels.tensor_type import TensorType
 from tests.harness import on_gpu, reference
 
 X, Y, Z = map(operand, range(3))

@@ -5,11 +5,11 @@ import torch
 
 from cute_kernels import planning
 from cute_kernels.epilogue import ACCUMULATOR, apply, operand
-from cute_kernels.planning.configurations import TILES
+from cute_kernels.planning.gemm.configurations import TILES
 from cute_kernels.problems import ConvProblem, LinearProblem
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.runtime import bind
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
-from cute_kernels.tensor_type import TensorType
 from tests.harness import VIEWS, assert_one_rounding, on_gpu, random_normal, reference, task_inputs, viewed
 from tests.kernels.checks import check_exact, choice_with, three_passes
 
@@ -161,7 +161,7 @@ def test_a_patch_embedding_of_stride_32_is_a_plain_gemm():
 
 @pytest.mark.parametrize("limit", [20, 150])
 def test_problems_cut_into_pieces(limit, monkeypatch):
-    monkeypatch.setattr("cute_kernels.planning.slicing.MAX_PIXELS", limit)
+    monkeypatch.setattr("cute_kernels.planning.gemm.slicing.MAX_PIXELS", limit)
     problems = (
         ConvProblem((2, 16, 13, 14), (16, 16, 3, 4), stride=(2, 1), padding=(3, 1), dilation=(1, 2), **FUSED),
         LinearProblem((3, 70, 16), (16, 16), bias=True, residual=(70, 1)),

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS, operand
-from cute_kernels.planning.pointwise import pointwise
+from cute_kernels.planning.simt.pointwise import pointwise
 from tests.harness import assert_exact, on_gpu, random_normal, small_integers
 
 from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step

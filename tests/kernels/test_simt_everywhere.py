@@ -8,9 +8,9 @@ import torch
 from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES
 from cute_kernels.layouts.im2col import Axis
-from cute_kernels.planning import copies, sums, traversal
-from cute_kernels.planning.unfold import unfold
-from cute_kernels.tasks import Forward
+from cute_kernels.planning.simt import copies, sums, traversal
+from cute_kernels.planning.simt.unfold import unfold
+from cute_kernels.problems.tasks import Forward
 from tests.harness import assert_exact, on_gpu, small_integers, task_inputs
 from tools.sass.listing import Listing
 

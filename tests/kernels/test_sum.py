@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from cute_kernels.planning.sums import sum_into
+from cute_kernels.planning.simt.sums import sum_into
 from tests.harness import assert_exact, assert_one_rounding, on_gpu, random_normal, small_integers
 
 from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step

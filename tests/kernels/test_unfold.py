@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from cute_kernels.layouts.arithmetic import round_up
 from cute_kernels.layouts.im2col import Axis
-from cute_kernels.planning import unfold as unfolding
+from cute_kernels.planning.simt import unfold as unfolding
 from tests.harness import assert_exact, on_gpu, random_normal
 
 from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step

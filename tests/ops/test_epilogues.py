@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import cute_kernels as ck
 from tests.harness import assert_one_rounding, on_gpu, random_normal, viewed
 
-from .modelling import in_float64
+from ..models.modelling import in_float64
 
 
 def snake(y, alpha):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cute_kernels.derivatives import adjoints
 from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS, constant, operand
+from cute_kernels.epilogue.derivatives import adjoints
 from cute_kernels.errors import UnsupportedProblem
-from cute_kernels.ops import tracing
-from cute_kernels.ops.pointwise import OPERATIONS
-from cute_kernels.ops.tracing import trace_epilogue
+from cute_kernels.ops.tracing import tape as tracing
+from cute_kernels.ops.tracing.tape import trace_epilogue
+from cute_kernels.ops.tracing.torch_operations import OPERATIONS
 from tests.harness import evaluate
 
 EDGES = [0.0, -0.0, 0.25, 0.5, -0.5, 1.0, -1.0, 2.0, 3.0, -3.0, 6.0, -7.5, 25.0, -25.0, math.inf, -math.inf, math.nan]

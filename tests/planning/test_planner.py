@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from cute_kernels import UnsupportedProblem, planning, workloads
 from cute_kernels.architectures import ARCHITECTURES, Gpu
-from cute_kernels.gradients import training_tasks
 from cute_kernels.planning.plans import Choice, Placement
 from cute_kernels.problems import ConvProblem, LinearProblem
+from cute_kernels.problems.gradients import training_tasks
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tensor_type import dense_strides
 from cute_kernels.stored import from_json, to_json
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
-from cute_kernels.tensor_type import dense_strides
 from tests.kernels.checks import three_passes
 
 H100 = Gpu.named("sm_90a")

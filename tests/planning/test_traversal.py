@@ -14,13 +14,13 @@ from cute_kernels.epilogue import operand
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.layouts.arithmetic import Unsigned, Wide
 from cute_kernels.layouts.im2col import Axis
-from cute_kernels.planning.copies import copy
 from cute_kernels.planning.region import Pointer, Region
-from cute_kernels.planning.traversal import boxes
-from cute_kernels.planning.unfold import unfold
+from cute_kernels.planning.simt.copies import copy
+from cute_kernels.planning.simt.traversal import boxes
+from cute_kernels.planning.simt.unfold import unfold
 from cute_kernels.problems import ConvProblem
-from cute_kernels.tasks import Forward, Pointwise, Sum
-from cute_kernels.tensor_type import TensorType, dense_strides
+from cute_kernels.problems.tasks import Forward, Pointwise, Sum
+from cute_kernels.problems.tensor_type import TensorType, dense_strides
 from tests.kernels.checks import three_passes
 from tests.kernels.steps import plan_step
 

@@ -12,9 +12,9 @@ import pytest
 from cute_kernels import planning
 from cute_kernels.architectures import Gpu
 from cute_kernels.problems import ConvProblem
+from cute_kernels.problems.tasks import Forward
 from cute_kernels.registry import Registry, build, compiler, entries, files
-from cute_kernels.spec import Binary
-from cute_kernels.tasks import Forward
+from cute_kernels.specs.kernel import Binary
 
 ROOT = Path(__file__).parents[2]
 ARCH = "sm_90a"

@@ -9,10 +9,10 @@ import pytest
 from cute_kernels import planning
 from cute_kernels.errors import KernelNotFound, UnsupportedProblem
 from cute_kernels.planning.plans import Choice, Placement
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import dense_strides
 from cute_kernels.registry import Registry, Request, Tuned, build, files
 from cute_kernels.registry.files import State, Unusable
-from cute_kernels.tasks import Forward
-from cute_kernels.tensor_type import dense_strides
 
 from .support import (
     ARCH,

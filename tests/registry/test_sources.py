@@ -31,12 +31,19 @@ def test_the_sources_include_every_layout_and_the_modules_that_define_specs():
     modules = {sys.modules[type(spec).__module__].__name__.removeprefix("cute_kernels.") for spec in specs}
     expected = {f"{module.replace('.', '/')}.py" for module in modules}
     expected |= {f"layouts/{path.name}" for path in (PACKAGE / "layouts").glob("*.py")}
-    assert expected | {"layouts/im2col.py", "epilogue.py", "spec.py", "kernels/compile.py"} <= set(kernel_sources())
+    assert expected | {"layouts/im2col.py", "epilogue/tree.py", "specs/kernel.py", "kernels/compile.py"} <= set(
+        kernel_sources()
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "matters"),
-    [("layouts/fast_divmod.py", True), ("kernels/compile.py", True), ("epilogue.py", True), ("cli/lookup.py", False)],
+    [
+        ("layouts/fast_divmod.py", True),
+        ("kernels/compile.py", True),
+        ("epilogue/tree.py", True),
+        ("cli/lookup.py", False),
+    ],
 )
 def test_only_what_shapes_a_binary_changes_the_digest(package, name, matters):
     before = digest(package)

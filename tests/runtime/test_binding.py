@@ -15,13 +15,14 @@ from cute_kernels.layouts.tensor_map import TiledMap
 from cute_kernels.planning.plans import Choice, Launch, MapArgument, Placement, Plan
 from cute_kernels.planning.region import Pointer
 from cute_kernels.problems import LinearProblem
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry import Registry
 from cute_kernels.runtime import bind, cache, forget_plans, run
-from cute_kernels.runtime.driver import Geometry, use_driver
+from cute_kernels.runtime.active import use_driver
+from cute_kernels.runtime.driver import Geometry
 from cute_kernels.runtime.parameters import ParameterBlock
-from cute_kernels.spec import Binary, KernelSpec
-from cute_kernels.tasks import Forward
-from cute_kernels.tensor_type import TensorType
+from cute_kernels.specs.kernel import Binary, KernelSpec
 from tests.harness import WatchedDriver
 
 MAP = TiledMap(element="uint16", extents=(8, 4), strides=(16,), element_strides=(1, 1), box=(8, 4))

@@ -9,7 +9,8 @@ from random import Random
 import torch
 
 from cute_kernels.architectures import Gpu
-from cute_kernels.runtime.driver import TENSOR_MAP_BYTES, use_driver
+from cute_kernels.runtime.active import use_driver
+from cute_kernels.runtime.driver import TENSOR_MAP_BYTES
 
 from .errors import InvalidLaunch, Misaligned, UnsupportedInstruction
 from .launch import Launch

@@ -7,7 +7,7 @@ import pytest
 from cute_kernels.epilogue import ACCUMULATOR as Y
 from cute_kernels.epilogue import apply, operand
 from cute_kernels.problems import ConvProblem, LinearProblem
-from cute_kernels.tensor_type import TensorType
+from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.workloads import Layer, Workload, WorkloadError, built_in_names, load
 from cute_kernels.workloads.expressions import MAX_DEPTH, MAX_NODES
 from cute_kernels.workloads.workload import MAX_FILE_BYTES

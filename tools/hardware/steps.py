@@ -61,7 +61,7 @@ STEPS: tuple[Step, ...] = (
     Tests("kernels", ("tests/kernels",), 240),
     Tests("cases", ("tests/test_cases.py",), 180),
     Tests("functions", tuple(f"tests/ops/test_{name}.py" for name in ("functions", "autograd", "epilogues")), 180),
-    Tests("streams", (f"{_HARDWARE_TESTS}/test_streams.py", "tests/runtime/test_timing.py"), 120, workers=1),
+    Tests("streams", (f"{_HARDWARE_TESTS}/test_streams.py", "tests/tuning/test_timer.py"), 120, workers=1),
     Tests(
         "sanitizer",
         (

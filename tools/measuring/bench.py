@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cute_kernels.architectures import Gpu
-from cute_kernels.runtime.driver import active_driver
-from cute_kernels.runtime.timing import Contender, GraphClock, Timer
+from cute_kernels.runtime.active import active_driver
+from cute_kernels.tuning.timer import Contender, GraphClock, Timer
 
 from .results import REHEARSAL
 

@@ -13,19 +13,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_kernels import planning
 from cute_kernels.architectures import Gpu
-from cute_kernels.gemm_spec import GemmSpec
 from cute_kernels.planning.plans import Choice
 from cute_kernels.problems import ConvProblem, Problem
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tensor_type import DTYPE_BYTES
 from cute_kernels.registry import Registry, Request
 from cute_kernels.registry.build import Kernel, kernels_for
 from cute_kernels.registry.files import fingerprint
 from cute_kernels.runtime import bind
-from cute_kernels.runtime.timing import Contender
-from cute_kernels.runtime.torch_equivalent import ProductTask, empty_like_task, torch_equivalent, torch_settings
-from cute_kernels.runtime.tuning import fill_for_timing, tune_task
+from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.stored import to_json
-from cute_kernels.tasks import Forward, InputGradient, WeightGradient
-from cute_kernels.tensor_type import DTYPE_BYTES
+from cute_kernels.tuning.timer import Contender
+from cute_kernels.tuning.torch_equivalent import ProductTask, empty_like_task, torch_equivalent, torch_settings
+from cute_kernels.tuning.tuner import fill_for_timing, tune_task
 from cute_kernels.workloads import Layer
 
 from .bench import Bench, WrongResult, checked_error

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 import cute_kernels as ck
 from cute_kernels.architectures import Gpu
-from cute_kernels.ops.backend import compile_graph
+from cute_kernels.models.compile.backend import compile_graph
+from cute_kernels.problems.tasks import Forward
 from cute_kernels.registry import Registry, Request
 from cute_kernels.registry.build import Kernel, kernels_for
-from cute_kernels.runtime.timing import Contender
-from cute_kernels.tasks import Forward
+from cute_kernels.tuning.timer import Contender
 
 from .bench import Bench, checked_error
 from .networks import network

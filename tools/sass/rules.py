@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cute_kernels.architectures import Architecture
-from cute_kernels.gemm_spec import CONSUMERS, WARPGROUP, GemmSpec
 from cute_kernels.layouts.arithmetic import round_up
-from cute_kernels.spec import KernelSpec
+from cute_kernels.specs.gemm import CONSUMERS, WARPGROUP, GemmSpec
+from cute_kernels.specs.kernel import KernelSpec
 
 from .listing import Listing
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from cute_kernels import planning
 from cute_kernels.problems import ConvProblem, LinearProblem
+from cute_kernels.problems.tasks import Forward, WeightGradient
 from cute_kernels.runtime import bind
-from cute_kernels.runtime.torch_equivalent import empty_like_task
-from cute_kernels.tasks import Forward, WeightGradient
+from cute_kernels.tuning.torch_equivalent import empty_like_task
 from tests.harness import on_gpu, reference
 from tests.kernels.checks import three_passes
 from tests.test_cases import HUGE_CASES, problem_of

@@ -4,8 +4,8 @@ import pytest
 
 from cute_kernels.epilogue import operand
 from cute_kernels.problems import ConvProblem, LinearProblem
-from cute_kernels.tasks import Forward, Pointwise
-from cute_kernels.tensor_type import TensorType
+from cute_kernels.problems.tasks import Forward, Pointwise
+from cute_kernels.problems.tensor_type import TensorType
 from tests.harness import on_gpu
 from tests.kernels.checks import check_exact
 

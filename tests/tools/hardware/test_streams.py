@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import cute_kernels as ck
 from cute_kernels.runtime import forget_plans
-from cute_kernels.runtime.driver import active_driver
+from cute_kernels.runtime.active import active_driver
 from tests.harness import assert_exact, on_gpu, small_integers
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,8 +6,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels import workloads
 from cute_kernels.architectures import Gpu
-from cute_kernels.runtime.torch_equivalent import empty_like_task
-from cute_kernels.tasks import Forward
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.tuning.torch_equivalent import empty_like_task
 from cute_kernels.workloads import Layer
 from tests.harness import assert_exact, reference
 from tests.kernels.checks import three_passes

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels.architectures import ARCHITECTURES
-from cute_kernels.gemm_spec import GemmInput, GemmSpec
 from cute_kernels.registry import Registry, build
+from cute_kernels.specs.gemm import GemmInput, GemmSpec
 from tools.sass.listing import Listing
 from tools.sass.rules import Compiled
 

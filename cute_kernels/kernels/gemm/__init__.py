@@ -1,0 +1,1 @@
+"""The implicit GEMM, in parts. `kernel` assembles them."""

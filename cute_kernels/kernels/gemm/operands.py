@@ -1,0 +1,65 @@
+"""The epilogue's operands: through the bias and linear views, or, at full size, through a TMA ring of their own."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass.cute.nvgpu import warp
+
+from ...layouts.arithmetic import Index, choose
+from ...layouts.device import bias_offset, linear_offset
+from ...specs.gemm_arguments import Memory, OperandArguments
+from . import tma
+from .chunks import Chunk, accumulator_copy, thread_in_warpgroup
+from .ring import Cursor, Ring
+from .shared import Stages
+
+
+def _load_vector(pointer: cute.Pointer, width: int) -> cute.Tensor:
+    """A plain load, which unlike those of `access` the compiler may merge with its repeats."""
+    alignment = width * pointer.dtype.width // 8
+    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=alignment)
+    values = cute.make_rmem_tensor(width, pointer.dtype)
+    cute.autovec_copy(cute.make_tensor(aligned, width), values)
+    return values
+
+
+def read_viewed(operand: OperandArguments, chunk: Chunk) -> list[cutlass.Numeric]:
+    """One value for each of the chunk's."""
+    values = []
+    for vector in chunk.vectors():
+        offset: Index = 0
+        if operand.rows is not None:
+            offset += linear_offset(operand.rows, choose(vector.has_row, vector.row, 0))
+        if operand.channels is not None:
+            offset += bias_offset(operand.channels, vector.row, vector.channel, chunk.tile.group)
+        width = 1 if operand.channels is None else vector.width
+        loaded = _load_vector(operand.memory + offset, width)
+        values += [loaded[index % width] for index in range(vector.width)]
+    return values
+
+
+@dataclass(frozen=True)
+class ResidualRing:
+    """One consumer's chunks of the "tile" operand. A producer warp fills it while the mainloop runs."""
+
+    atom: Memory
+    ring: Ring
+    stages: Stages
+
+    def fill(self, chunks: list[Chunk], cursor: Cursor) -> Cursor:
+        for chunk in chunks:
+            self.ring.wait_empty(cursor)
+            self.ring.expect(cursor, chunk.spec.chunk_bytes)
+            tma.load_box(self.atom, chunk.box, self.stages.rows(cursor.stage), self.ring.full(cursor.stage))
+            cursor = self.ring.next(cursor)
+        return cursor
+
+    def read(self, chunk: Chunk, cursor: Cursor) -> list[cutlass.Numeric]:
+        copy = accumulator_copy(chunk.spec, warp.LdMatrix8x8x16bOp, self.stages.element)
+        source = copy.get_slice(thread_in_warpgroup()).partition_S(self.stages.rows(cursor.stage))
+        values = cute.make_rmem_tensor(source.shape, self.stages.element)
+        self.ring.wait_full(cursor)
+        cute.copy(copy, source, values)
+        self.ring.release_after_loads(cursor.stage)
+        return [values[index] for index in range(chunk.size)]

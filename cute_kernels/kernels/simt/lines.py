@@ -1,0 +1,55 @@
+"""What the depthwise kernels share: loading pixels along a line, and multiplying them channel by channel."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32
+
+from ...layouts.arithmetic import Index, Wide
+from ...layouts.fast_divmod import FastDivmod
+from ...specs.depthwise import Line, Ruler, Walk
+from ...specs.simt import RUN
+from .. import access
+from ..assembly import inline
+from ..types import example_pointer
+
+EXAMPLE_RULER = Ruler(0, 0, 0, 0, 0)
+EXAMPLE_WALK = Walk(0, 0, 0, 0, FastDivmod.of(1), 0, Wide(0), Wide(0))
+
+
+def example_line(dtype: str) -> Line:
+    return Line(example_pointer(dtype, 16), Wide(0))
+
+
+def moved(line: Line, offset: Index) -> Line:
+    return line._replace(pointer=line.pointer + offset)
+
+
+class Tile(NamedTuple):
+    """Evenly spaced pixels of a line, numbered from the one at position `first`."""
+
+    line: Line
+    ruler: Ruler
+    first: Index
+
+    def has(self, pixel: int) -> Any:
+        return access.within(self.first + pixel * self.ruler.step, self.ruler.extent)
+
+    def pointer(self, pixel: int) -> Any:
+        pitch = self.line.pitch
+        return self.line.pointer + self.first * pitch + pixel * (self.ruler.step * pitch)
+
+    def load(self, pixels: Iterable[int]) -> dict[int, access.Words]:
+        """Zeros stand for pixels beyond the line's ends. The values stay packed, in half the registers, until used."""
+        return {pixel: access.load_vectors(self.pointer(pixel), RUN, self.has(pixel)) for pixel in pixels}
+
+    def floats(self, words: access.Words) -> list:
+        return access.to_floats(words, self.line.pointer.dtype)
+
+
+def multiply_add(left: list, right: list, total: list, wanted: Any = None) -> list:
+    """total + left * right. A predicate costs nothing, and unlike a zero factor it keeps an infinity out."""
+    guard, predicates = ("", []) if wanted is None else (f"@${4 * RUN} ", [Boolean(wanted)])
+    text = " ".join(f"{guard}fma.rn.f32 ${at}, ${2 * RUN + at}, ${3 * RUN + at}, ${at};" for at in range(RUN))
+    constraints = ["=f"] * RUN + [str(at) for at in range(RUN)] + ["f"] * 2 * RUN + ["b"] * len(predicates)
+    return inline(text, ",".join(constraints), [*total, *left, *right, *predicates], [Float32] * RUN)

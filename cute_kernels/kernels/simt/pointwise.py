@@ -1,0 +1,69 @@
+"""An epilogue on its own: over operands of any layout, and over the partial sums of a split reduction."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from ...layouts.arithmetic import Index, Wide
+from ...specs.simt import RUN, STRIDED, Partials, PointwiseArguments, PointwiseSpec
+from .. import access
+from ..expression import evaluate_runs
+
+_IN_FLIGHT = 4  # partials, of two vectors each
+
+
+def example_arguments(spec: PointwiseSpec) -> PointwiseArguments:
+    results, operands = (tuple(map(access.example_rows, dtypes)) for dtypes in (spec.results, spec.operands))
+    partials = Partials(access.example_rows("float32"), 0, Wide(0), 0) if spec.accumulates else None
+    view = access.example_view(STRIDED, len(results) + len(operands) + spec.accumulates)
+    return PointwiseArguments(results, operands, partials, view, 0, 0)
+
+
+@cute.kernel
+def kernel(spec: cutlass.Constexpr, arguments: PointwiseArguments) -> None:
+    access.start(arguments)
+    _compute_run(spec, arguments)
+
+
+def _compute_run(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
+    partials = arguments.partials
+    index, share = _place_thread(access.thread_index(spec.threads), partials)
+    coordinate = arguments.view.coordinate(index)
+    offsets = access.offsets(arguments.view, coordinate)
+    # Threads past the end stay for the warp's shuffles, with nothing to load or store.
+    present = cutlass.select_(index < arguments.count, arguments.columns - coordinate[0] * RUN, Int32(0))
+    owned = cutlass.select_(share == 0, present, Int32(0))
+
+    placed = list(zip(arguments.operands, offsets[len(arguments.results) :]))
+    loaded = [access.load_run(rows, offset, RUN, owned) for rows, offset in placed]
+    total = access.zeros(RUN) if partials is None else _sum_partials(partials, offsets[-1], share, present)
+    operands = [access.to_floats(words, rows.pointer.dtype) for words, rows in zip(loaded, arguments.operands)]
+    for rows, offset, values in zip(arguments.results, offsets, evaluate_runs(spec.epilogue, total, operands)):
+        access.store_run(rows, offset, access.from_floats(values, rows.pointer.dtype), owned)
+
+
+def _place_thread(thread: Index, partials: Partials | None) -> tuple[Index, Index]:
+    """A thread's run, and its share of the partials. Neighbouring lanes take neighbouring runs."""
+    if partials is None:
+        return thread, Int32(0)
+    run_bits = 5 - partials.sharing
+    lane = thread & 31
+    return ((thread >> 5) << run_bits) + (lane & ((1 << run_bits) - 1)), lane >> run_bits
+
+
+@cute.jit
+def _sum_partials(partials: Partials, offset: Index, share: Index, present: Index) -> Any:
+    total = access.zeros(RUN)
+    shares = 1 << partials.sharing
+    first = share
+    while first < partials.count:
+        parts = [first + turn * shares for turn in range(_IN_FLIGHT)]
+        places = [offset + part * partials.pitch for part in parts]
+        lengths = [cutlass.select_(part < partials.count, present, Int32(0)) for part in parts]
+        total = access.add_runs(total, access.load_runs(partials.rows, places, RUN, lengths), Float32)
+        first += _IN_FLIGHT * shares
+    for level in cutlass.range(partials.sharing, unroll=1):
+        total = [value + cute.arch.shuffle_sync_bfly(value, 16 >> level) for value in total]
+    return total

@@ -1,0 +1,1 @@
+"""Whole models: converting eager ones, compiling graphs, and recording what they run."""

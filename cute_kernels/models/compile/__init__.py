@@ -1,0 +1,1 @@
+"""The graph pass behind `torch.compile(model, backend="cute_kernels")`."""

@@ -1,0 +1,121 @@
+"""Torch's own convolution and linear calls, and whether one of them should move to these kernels."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import UnsupportedProblem
+from ..ops.arguments import is_channels_last
+from ..ops.support import refusal
+from ..ops.tracing.torch_operations import FLOATS
+from ..problems import ConvProblem, LinearProblem, Problem
+from ..problems.tasks import Forward
+from ..problems.tensor_type import DTYPE_BYTES
+from ..registry import Registry
+from ..runtime.active import active_driver
+from ..runtime.binding import dtype_name
+
+_CONVOLUTIONS = [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
+# Each of torch's functions has a namesake here that takes the same arguments.
+FUNCTION_NAMES = {getattr(F, name): name for name in (*_CONVOLUTIONS, "linear")}
+
+NOT_PLAIN = "the kernels take plain dense tensors, outside transforms such as vmap"
+
+_TENSORS = ("input", "weight", "bias")
+_CONV_GEOMETRY = ("stride", "padding", "dilation", "groups")
+_TRANSPOSED_GEOMETRY = ("stride", "padding", "output_padding", "groups", "dilation")
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """The arguments of one call, by name. The tensors may be graph nodes."""
+
+    name: str
+    input: Any
+    weight: Any
+    bias: Any
+    geometry: dict[str, Any]
+
+    @classmethod
+    def of(cls, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "TorchCall":
+        name = FUNCTION_NAMES[function]
+        named = dict(zip((*_TENSORS, *(_TRANSPOSED_GEOMETRY if "transpose" in name else _CONV_GEOMETRY)), args))
+        named.update(kwargs)
+        return cls(name, named.pop("input"), named.pop("weight"), named.pop("bias", None), named)
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return (self.input, self.weight) if self.bias is None else (self.input, self.weight, self.bias)
+
+    def problem(self, shapes: Sequence[Sequence[Any]], dtype: torch.dtype, channels_last: bool) -> Problem:
+        """`shapes` are those of `tensors`. Raises UnsupportedProblem for a call that only torch can take, or refuse."""
+        if dtype_name(dtype) not in DTYPE_BYTES:
+            raise UnsupportedProblem(f"the kernels take {', '.join(DTYPE_BYTES)}, not {dtype_name(dtype)}")
+        input, weight, *bias = map(tuple, shapes)
+        fields: dict[str, Any] = {"dtype": dtype_name(dtype), "bias": bool(bias), **self.geometry}
+        problem: Problem
+        try:
+            if self.name == "linear":
+                problem = LinearProblem(input, weight, **fields)
+            else:
+                fields["memory_format"] = "channels_last" if channels_last else "contiguous"
+                input = (1, *input) if len(input) < len(weight) else input
+                problem = ConvProblem(input, weight, transposed="transpose" in self.name, **fields)
+        except ValueError as error:
+            raise UnsupportedProblem(str(error)) from error
+        if bias and bias[0] != problem.bias_shape[:1]:
+            raise UnsupportedProblem(f"a bias of shape {list(bias[0])} is not one value for each channel")
+        return problem
+
+    def eager_problem(self) -> Problem:
+        """The problem that the namesake function would run for these tensors."""
+        dtypes = {_computed_in(tensor) for tensor in self.tensors}
+        if len(dtypes) > 1 or any(tensor.device != self.input.device for tensor in self.tensors):
+            raise UnsupportedProblem("its input, weight and bias differ in dtype or device")
+        input = self.input[None] if self.input.ndim < self.weight.ndim else self.input
+        deciding = [tensor for tensor, rank in ((input, 3), (self.weight, 4)) if tensor.ndim >= rank]
+        shapes = [tensor.shape for tensor in self.tensors]
+        return self.problem(shapes, dtypes.pop(), channels_last=any(map(is_channels_last, deciding)))
+
+
+def _computed_in(tensor: Tensor) -> torch.dtype:
+    device = "cuda" if tensor.is_meta else tensor.device.type
+    autocast = tensor.dtype in FLOATS and torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else tensor.dtype
+
+
+def settings(input: Tensor) -> Hashable:
+    """The global switches that a call's problem and fate depend on."""
+    dtype = _computed_in(input)
+    return precision_switches() if dtype == torch.float32 else (dtype, torch._C._is_any_autocast_enabled())
+
+
+def precision_switches() -> tuple[str, str]:
+    return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+
+
+def are_plain(*tensors: Any) -> bool:
+    """Not sparse, nested, a subclass, or inside a transform such as vmap."""
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested or not torch._C._has_storage(tensor):
+            return False
+    return not torch._C._are_functorch_transforms_active()
+
+
+def slower_than_torch(problem: Problem, device: torch.device) -> str | None:
+    """The measurement, if tuning found that torch runs this problem faster on such a device."""
+    if device.type == "meta":
+        return None
+    tuned = Registry.default().tuned(Forward(problem), active_driver().describe(device))
+    if tuned is None or tuned.ours_us <= tuned.torch_us:
+        return None
+    return f"tuning measured {tuned.ours_us:.1f} us against torch's {tuned.torch_us:.1f} us"
+
+
+def objection(problem: Problem, device: torch.device) -> str | None:
+    """Why the problem should stay on torch, if it should."""
+    return refusal(problem, device) or slower_than_torch(problem, device)

@@ -1,0 +1,1 @@
+"""From a function of torch operations to an epilogue tree."""

@@ -1,0 +1,140 @@
+"""From what a caller passes as `epilogue` to the text that the ops take, also while Dynamo traces the caller.
+
+Dynamo cannot trace `trace_epilogue`. It can run the user's function on the plain objects here, and so guards every
+constant that the function reads. The recorded steps are then replayed outside Dynamo's sight.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._dynamo.variables.torch import get_overridable_functions
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from ...epilogue import ACCUMULATOR, Epilogue, Expr, operand
+from ...errors import UnsupportedProblem
+from ..arguments import applied_epilogue, encode_epilogue
+from .tape import trace_epilogue
+
+EpilogueArgument = Callable[..., Any] | Epilogue | str
+
+_BINARY = ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")
+_OPERATORS = (
+    *(f"__{form}{name}__" for name in _BINARY for form in ("", "r", "i")),
+    *(f"__{name}__" for name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")),
+)
+
+
+def epilogue_text(epilogue: EpilogueArgument, operand_count: int) -> str:
+    if isinstance(epilogue, str):
+        return epilogue
+    if not callable(epilogue):
+        if not isinstance(epilogue, tuple) or not all(isinstance(expr, Expr) for expr in epilogue):
+            raise TypeError(f"epilogue must be a function, not {epilogue!r}")
+        return encode_epilogue(epilogue)
+    if not torch.compiler.is_dynamo_compiling():
+        return _traced(epilogue, operand_count)
+    _let_dynamo_dispatch_activations()
+    steps: list[Any] = [None] * (1 + operand_count)
+    returned = epilogue(*[_Recorded(steps, position) for position in range(len(steps))])
+    results = returned if isinstance(returned, (tuple, list)) else (returned,)
+    return _replayed(operand_count, tuple(steps[1 + operand_count :]), tuple([_frozen(each) for each in results]))
+
+
+@torch.compiler.disable  # also reached after a graph break
+def _traced(function: Callable[..., Any], operand_count: int) -> str:
+    return encode_epilogue(trace_epilogue(function, operand_count))
+
+
+@torch.compiler.assume_constant_result
+def with_addends(activation: str | None, epilogue: str | None, operand_count: int, addend_count: int) -> str:
+    """The activation or epilogue, applied after adding that many further operands to the product."""
+    total = sum((operand(operand_count + position) for position in range(addend_count)), ACCUMULATOR)
+    results = applied_epilogue(activation, epilogue)
+    return encode_epilogue(tuple(expr.substitute({ACCUMULATOR: total}) for expr in results))
+
+
+@torch.compiler.assume_constant_result
+def _let_dynamo_dispatch_activations() -> None:
+    """Run eagerly, these take any object with `__torch_function__`, but Dynamo's list of such functions lacks them."""
+    in_place = (F.relu_, F.leaky_relu_, F.hardtanh_, F.elu_, torch.relu_, torch.clamp_, torch.sigmoid_)
+    get_overridable_functions().update((F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh, *in_place))
+
+
+class _Recorded:
+    """Stands for a tensor. A step is (a function or a method's name, args, kwargs), with tensors as (position,)."""
+
+    dtype = torch.float32
+
+    def __init__(self, steps: list[Any], position: int) -> None:
+        self.steps = steps
+        self.position = position
+
+    def record(self, target: Any, args: Any, kwargs: Any) -> "_Recorded":
+        keywords = tuple([(key, _frozen(value)) for key, value in kwargs.items()])
+        self.steps.append((target, tuple([_frozen(arg) for arg in args]), keywords))
+        return _Recorded(self.steps, len(self.steps) - 1)
+
+    @classmethod
+    def __torch_function__(cls, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_Recorded":
+        kwargs = kwargs or {}
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, _Recorded):
+                return arg.record(target, args, kwargs)
+        raise UnsupportedProblem("an epilogue cannot hold an operation on a list of tensors")
+
+    def __getattr__(self, name: str) -> Callable[..., "_Recorded"]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self.record(name, (self, *args), kwargs)
+
+    def __bool__(self) -> bool:
+        raise UnsupportedProblem("an epilogue cannot hold a branch on data (bool() of a tensor); use torch.where")
+
+
+def _operator(name: str) -> Callable[..., _Recorded]:
+    return lambda self, *args: self.record(name, (self, *args), {})
+
+
+for _name in _OPERATORS:
+    setattr(_Recorded, _name, _operator(_name))
+
+
+@torch.compiler.disable  # nothing guards a tensor's value, so the graph must break and the value be read at each call
+def _read_scalar(tensor: torch.Tensor) -> float:
+    return float(tensor)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, _Recorded):
+        return (value.position,)
+    if isinstance(value, torch.Tensor):
+        if value.ndim or not value.is_cpu or value.requires_grad:
+            raise UnsupportedProblem("the epilogue uses a captured tensor; pass it in `operands`")
+        return _read_scalar(value)
+    if isinstance(value, (int, float)):
+        return guard_scalar(value)  # Dynamo may have made it symbolic, but a kernel holds it as a constant
+    return list(value) if isinstance(value, tuple) else value
+
+
+@torch.compiler.assume_constant_result
+def _replayed(operand_count: int, steps: tuple[Any, ...], results: tuple[Any, ...]) -> str:
+    def replay(*arguments: Any) -> tuple[Any, ...]:
+        values = list(arguments)
+
+        def thawed(item: Any) -> Any:
+            return values[item[0]] if isinstance(item, tuple) else item
+
+        for target, args, kwargs in steps:
+            positional, keywords = [thawed(arg) for arg in args], {key: thawed(value) for key, value in kwargs}
+            if isinstance(target, str):
+                values.append(operator.methodcaller(target, *positional[1:], **keywords)(positional[0]))
+                continue
+            if torch.overrides.is_tensor_method_or_property(target) and isinstance(positional[0], float):
+                positional[0] = torch.tensor(positional[0])  # it was a scalar tensor
+            values.append(target(*positional, **keywords))
+        return tuple(map(thawed, results))
+
+    return _traced(replay, operand_count)

@@ -1,0 +1,124 @@
+"""The cost model. It only ranks choices: none of its times is a measurement. docs/planning.md has the sources."""
+
+from math import gcd
+from typing import NamedTuple
+
+from ...architectures import Gpu
+from ...epilogue import Epilogue
+from ...problems.tasks import Product, Task
+from ...problems.tensor_type import DTYPE_BYTES
+from ...specs.gemm import CONSUMERS, SLAB, WARPGROUP
+from ..plans import Plan
+from .configurations import Configuration
+from .lowering import Lowering
+from .tiling import Tiling
+
+SHARED_BYTES_PER_CYCLE = 128  # per SM: 32 banks of 4 bytes
+L2_BYTES_PER_CYCLE = 64  # per SM; DeepGEMM's figure
+L2_TOTAL_BYTES_PER_CYCLE = 6150  # DeepGEMM's figure for the H100; other chips are scaled by their SM count
+MIN_ROW_BYTES = 64  # narrower TMA rows are charged as this wide; DeepGEMM rejects them as slow
+PRODUCER_STEP_CYCLES = 64  # about 32 instructions in the SASS, on the uniform datapath at two cycles each
+PRODUCER_BOX_CYCLES = 16  # about 8 more for each box
+PRODUCER_AXIS_CYCLES = 36  # and 18 for each axis of the im2col view
+CONSUMER_STEP_CYCLES = 100  # about 50 instructions around a step's wgmmas, likewise
+MEMORY_LATENCY_CYCLES = 600  # assumed; a gathered step waits for one, and so does a tile's first
+FENCE_CYCLES = 100  # assumed: a proxy fence and the barrier after it, for each chunk and each step of fragments
+CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
+SINGLE_BUFFER_PENALTY = 1.2  # assumed: MMAs wait for fragments that a second buffer would have prefetched
+LAUNCH_SECONDS = 2e-6  # assumed: one more short kernel in the stream
+OVERLAP_LOSS = 0.2  # assumed: of two activities that overlap, this share of the shorter is not hidden
+_TRANSCENDENTAL_INSTRUCTIONS = 8  # roughly, in the SASS
+_CHEAP = {"add", "sub", "mul", "min", "max", "neg", "abs", "lt", "le", "eq", "ne", "where", "operand"}
+
+
+def epilogue_instructions(epilogue: Epilogue) -> int:
+    """For each accumulator. Rounding and storing a result takes about one."""
+    nodes = {node for expr in epilogue for node in expr.nodes() if node.op not in ("accumulator", "constant")}
+    return len(epilogue) + sum(1 if node.op in _CHEAP else _TRANSCENDENTAL_INSTRUCTIONS for node in nodes)
+
+
+class GemmCost:
+    """Seconds for one lowering, under any configuration."""
+
+    def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
+        contraction = lowering.contraction
+        self.lowering, self.gpu = lowering, gpu
+        self.instructions = epilogue_instructions(contraction.epilogue)
+        self.result_size = contraction.results[0].size
+        self.result_bytes = lowering.element_bytes * (len(contraction.results) + sum(contraction.full_size))
+        tensors = (contraction.image, contraction.filters, contraction.features)
+        self.tensor_bytes = sum(region.nbytes for region in (*tensors, *contraction.results[1:], *contraction.operands))
+
+    def seconds(self, config: Configuration, tiling: Tiling, splits: int) -> float:
+        arch = self.gpu.arch
+        compute = self._cycles(config, tiling, splits) / arch.clock_hz
+        memory = self.tensor_bytes / arch.memory_bytes_per_second
+        total = max(compute, memory) + OVERLAP_LOSS * min(compute, memory)
+        return total if splits == 1 else total + pass_seconds(4 * splits * self.result_size, self.gpu)
+
+    def _cycles(self, config: Configuration, tiling: Tiling, splits: int) -> float:
+        steps = -(-tiling.steps // splits) / self.lowering.phases
+        math = steps * self._math_cycles(config)
+        load = self._load_cycles(config, tiling, steps, 4 if splits > 1 else self.result_bytes)
+        instructions = (1 if splits > 1 else self.instructions) * config.tile_m * config.tile_n / WARPGROUP
+        chunks = config.consumer_rows // SLAB * config.tile_n // gcd(config.tile_n, 32)
+        epilogue = instructions + chunks * FENCE_CYCLES
+        if config.pingpong:
+            cycles = tiling.waves * max(math, (math + epilogue) / CONSUMERS, load) + epilogue
+        else:
+            cycles = (tiling.waves - 1) * max(math + epilogue, load) + max(math, load) + epilogue
+        cycles += tiling.waves * OVERLAP_LOSS * min(math, load)
+        return cycles + MEMORY_LATENCY_CYCLES + CLUSTER_CYCLES * (tiling.cluster - 1)
+
+    def _math_cycles(self, config: Configuration) -> float:
+        """One K step: the tensor cores, or the shared-memory reads that feed them."""
+        arch, step_bytes = self.gpu.arch, config.tile_k * self.lowering.element_bytes
+        rate = arch.warp_macs_per_cycle if config.fragments else arch.peak_macs_per_cycle
+        mma = config.tile_m * config.tile_n * step_bytes / 2 / rate
+        # wgmma reads B once for each slab; with fragments, each warp reads it once.
+        readers = 4 * config.tile_m // config.consumer_rows if config.fragments else config.tile_m // SLAB
+        cycles = max(mma, (config.tile_m + readers * config.tile_n) * step_bytes / SHARED_BYTES_PER_CYCLE)
+        if not config.fragments:
+            return max(cycles, CONSUMER_STEP_CYCLES)
+        return cycles * (SINGLE_BUFFER_PENALTY if config.fragments == 1 else 1) + FENCE_CYCLES
+
+    def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: int) -> float:
+        """One tile: its traffic with L2, or the producer's instructions."""
+        size = self.lowering.element_bytes
+        a, b = config.tile_m >> (config.multicast == "a"), config.tile_n >> (config.multicast == "b")
+        a_row, b_row = config.tile_k * size, (config.run or config.tile_k) * size
+        step_bytes = config.tile_k * size * (a * max(1, MIN_ROW_BYTES / a_row) + b * max(1, MIN_ROW_BYTES / b_row))
+        rate = min(L2_BYTES_PER_CYCLE, _l2_bytes_per_cycle(self.gpu) / (tiling.clusters * tiling.cluster))
+        issue = PRODUCER_STEP_CYCLES + PRODUCER_BOX_CYCLES * (1 + config.tile_n // (config.run or config.tile_n))
+        issue += PRODUCER_AXIS_CYCLES * len(self.lowering.axes)
+        if self.lowering.route == "gather":
+            issue += MEMORY_LATENCY_CYCLES + int(step_bytes) // 32
+        return max(steps * issue, (steps * step_bytes + config.tile_m * config.tile_n * result_bytes) / rate)
+
+
+def _l2_bytes_per_cycle(gpu: Gpu) -> float:
+    return L2_TOTAL_BYTES_PER_CYCLE * gpu.arch.sm_count / 132
+
+
+def pass_seconds(byte_count: int, gpu: Gpu) -> float:
+    """One more kernel, which moves this many bytes at memory speed."""
+    return LAUNCH_SECONDS + byte_count / gpu.arch.memory_bytes_per_second
+
+
+class Estimate(NamedTuple):
+    fill: float | None  # useful multiply-adds over those that the launches occupy; None without tensor cores
+    roofline_seconds: float
+    bound: str  # "tensor cores" or "memory"
+
+
+def estimate(task: Task, plan: Plan, gpu: Gpu) -> Estimate:
+    """The roofline is the task's: each tensor crosses the memory bus once, and the tensor cores run at their peak."""
+    arch = gpu.arch
+    occupied = sum(launch.occupied_macs for launch in plan.launches)
+    memory = sum(tensor.nbytes for tensor in (*task.inputs, *task.outputs)) / arch.memory_bytes_per_second
+    compute = 0.0
+    if occupied and isinstance(task, Product):
+        rate = arch.peak_macs_per_cycle * gpu.sm_count * arch.clock_hz * 2 / DTYPE_BYTES[task.problem.dtype]
+        compute = task.macs / rate
+    fill = task.macs / occupied if occupied else None
+    return Estimate(fill, max(compute, memory), "tensor cores" if compute > memory else "memory")

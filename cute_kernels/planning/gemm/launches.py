@@ -1,0 +1,115 @@
+"""The launches of one GEMM: staging, the kernel itself, then the sum of its splits or the copy of its results."""
+
+from collections.abc import Sequence
+
+from ...layouts.arithmetic import Wide, ceil_div, round_up
+from ...layouts.phases import Phases
+from ...specs.gemm import SLAB, GemmSpec
+from ...specs.gemm_arguments import GemmArguments, ResultStrides
+from ..contraction import Pass
+from ..plans import PlanBuilder
+from ..region import Region
+from ..simt.copies import copy
+from ..simt.pointwise import pointwise
+from .configurations import Configuration
+from .lowering import Lowering
+from .staging import Stager, addressable, as_rows, by_group, tiled_argument, vector_channels
+from .tiling import Tiling
+
+
+def is_partial(lowerings: Sequence[Lowering], splits: int) -> bool:
+    return splits > 1 or (len(lowerings) > 1 and lowerings[0].computes is Pass.FILTERS)
+
+
+def plan_gemm(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> None:
+    """`lowerings` are the pieces of one contraction."""
+    if not is_partial(lowerings, splits):
+        for lowering in lowerings:
+            _plan_whole(builder, lowering, spec)
+    elif lowerings[0].computes is Pass.FILTERS:
+        _plan_parts(builder, lowerings, spec, splits)
+    else:
+        for lowering in lowerings:
+            _plan_parts(builder, [lowering], spec, splits)
+
+
+def _plan_whole(builder: PlanBuilder, lowering: Lowering, spec: GemmSpec) -> None:
+    matrices, copies = [], []
+    for result in _grouped(lowering, lowering.contraction.results):
+        channels = _stored_channels(lowering, spec, result)
+        # A TMA store clips a row only at 16-byte steps, so a ragged row would overwrite its neighbour.
+        matrix = addressable(_as_matrix(lowering, result)) if channels == result.shape[-1] else None
+        if matrix is None:
+            staged = builder.workspace((*result.shape[:-1], channels), result.dtype)
+            matrix = _as_matrix(lowering, staged)
+            copies.append((staged.narrow(-1, 0, result.shape[-1]), result))
+        assert matrix is not None
+        matrices.append(matrix)
+    _launch(builder, lowering, spec, matrices, splits=1)
+    for staged, result in copies:
+        copy(builder, staged, result, "copy out the result")
+
+
+def _plan_parts(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> None:
+    """Each split writes its own float32 sums. Adding them in a fixed order keeps the result repeatable."""
+    first = lowerings[0]
+    results = _grouped(first, first.contraction.results)
+    shape = (*results[0].shape[:-1], _stored_channels(first, spec, results[0]))
+    parts = builder.workspace((len(lowerings) * splits, *shape), "float32")
+    for index, lowering in enumerate(lowerings):
+        part = parts._replace(shape=shape, strides=parts.strides[1:], offset=index * splits * parts.strides[0])
+        matrix = _as_matrix(lowering, part)
+        assert matrix is not None
+        _launch(builder, lowering, spec, [matrix], splits, parts.strides[0])
+    operands, sums = _grouped(first, first.contraction.operands), parts.narrow(-1, 0, results[0].shape[-1])
+    pointwise(builder, first.contraction.epilogue, sums, operands, results, "add up the splits")
+
+
+def _grouped(lowering: Lowering, regions: Sequence[Region]) -> list[Region]:
+    """Results or operands with one group's channels as the last axis. A weight's are that already."""
+    if lowering.computes is Pass.FILTERS:
+        return list(regions)
+    return [by_group(region, lowering.contraction.groups) for region in regions]
+
+
+def _stored_channels(lowering: Lowering, spec: GemmSpec, result: Region) -> int:
+    if lowering.computes is Pass.FILTERS and not lowering.is_plain:
+        return round_up(result.shape[-1], spec.b.run)  # N counts the im2col view's padded channels
+    return vector_channels(result)
+
+
+def _as_matrix(lowering: Lowering, result: Region) -> Region | None:
+    """As (channel, row, group)."""
+    if lowering.computes is not Pass.FILTERS:
+        return as_rows(result)
+    flat, groups = result.flatten(1, len(result.shape)), lowering.contraction.groups
+    return flat and flat.unflatten(0, (groups, flat.shape[0] // groups)).permute((2, 1, 0))
+
+
+def _launch(
+    builder: PlanBuilder, lowering: Lowering, spec: GemmSpec, results: list[Region], splits: int, split_stride: int = 0
+) -> None:
+    config, stager = Configuration.of(spec), Stager(builder, lowering, spec)
+    tiling, inputs = Tiling.of(lowering, builder.gpu, config, splits), stager.inputs()
+    operands = zip(lowering.contraction.operands, spec.operands)
+    (channels, rows, _), (_, row_stride, group_stride) = results[0].shape, results[0].strides
+    arguments = GemmArguments(
+        a=inputs.a,
+        b=inputs.b,
+        im2col=inputs.im2col,
+        phases=Phases.of(lowering.axes) if spec.phased else None,
+        gathered=inputs.gathered,
+        order=tiling.order(lowering, builder.gpu, config, splits),
+        steps=tiling.steps,
+        split_steps=ceil_div(tiling.steps, splits),
+        rows=rows,
+        channels=channels,
+        results=tuple(tiled_argument(r, (spec.chunk, SLAB)) if spec.store_stages else r.pointer for r in results),
+        result_strides=None
+        if spec.store_stages
+        else ResultStrides(*map(Wide, (row_stride, group_stride, split_stride))),
+        operands=tuple(stager.operand(region, operand.access) for region, operand in operands),
+    )
+    macs = tiling.macs(lowering, config)
+    occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.total * tiling.cluster)
+    builder.launch(spec, tiling.clusters * tiling.cluster, arguments, "multiply", macs, occupied)

@@ -1,0 +1,81 @@
+"""Routes: the ways in which a contraction can reach the tensor cores."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...errors import UnsupportedProblem
+from ...layouts.fast_divmod import INDEX_LIMIT
+from ...problems import ConvProblem, Problem
+from ..contraction import Contraction, Pass
+from ..plans import PlanBuilder
+from ..region import Region
+from .lowering import Lowering, is_pointwise
+from .slicing import MAX_PIXELS, pieces
+from .stems import unfoldable_axes, unfolded
+
+MAX_SWAPPED_ROWS = 256  # one tile of N
+
+
+class Route(NamedTuple):
+    lowerings: list[Lowering]  # one for each piece
+    unfolded_bytes: int = 0
+    stand_in: Region | None = None  # for the result, to be copied there
+
+
+def is_depthwise(problem: Problem) -> bool:
+    return isinstance(problem, ConvProblem) and problem.groups > 1 and problem.weight[1] == 1
+
+
+def _simplified(contraction: Contraction) -> Contraction:
+    """Lowers a stride or a dilation that has no effect, so that it breaks no limit."""
+    axes = []
+    for axis in contraction.axes:
+        if axis.outputs == 1:  # a data gradient still gains from phases, which skip the taps that miss
+            axis = axis._replace(stride=min(axis.stride, axis.extent) if contraction.computes is Pass.IMAGE else 1)
+        axes.append(axis._replace(dilation=1) if axis.taps == 1 else axis)
+    return replace(contraction, axes=tuple(axes))
+
+
+def route_names(contraction: Contraction) -> list[str]:
+    contraction = _simplified(contraction)
+    names = [_direct_route(pieces(contraction))]
+    if names == ["gemm"]:
+        rows = contraction.features.size // contraction.features.shape[-1]
+        if contraction.computes is Pass.FEATURES and contraction.groups == 1 and rows <= MAX_SWAPPED_ROWS:
+            names.append("swapped")
+        if contraction.axes:  # never better, but a registry may have nothing else
+            names.append("im2col")
+    return names + [f"unfold{count}" for count in unfoldable_axes(contraction)]
+
+
+def take_route(builder: PlanBuilder, contraction: Contraction, name: str) -> Route:
+    """Adds the launches that come before the GEMM's own."""
+    contraction = _simplified(contraction)
+    if not name.startswith("unfold"):
+        return Route([_checked(Lowering(piece, name)) for piece in pieces(contraction)])
+    contraction, stand_in = unfolded(builder, contraction, int(name.removeprefix("unfold")))
+    parts = pieces(contraction)
+    route = _direct_route(parts)
+    return Route([_checked(Lowering(piece, route)) for piece in parts], contraction.image.nbytes, stand_in)
+
+
+def _direct_route(parts: list[Contraction]) -> str:
+    if all(is_pointwise(part.axes) for part in parts):
+        return "gemm"
+    return "gather" if any(Lowering(part, "im2col").exceeded_limit for part in parts) else "im2col"
+
+
+def _checked(lowering: Lowering) -> Lowering:
+    """Coordinates on the GPU are 32-bit."""
+    contraction = lowering.contraction
+    sizes = {
+        "one filter, with its channels padded": lowering.taps * (lowering.viewed_channels + 64),
+        "the channel count": max(contraction.image.shape[-1], contraction.features.shape[-1]),
+        "a padded axis": max(
+            (abs(a.padding) + (a.outputs - 1) * a.stride + a.taps * a.dilation for a in lowering.axes), default=0
+        ),
+    }
+    for name, size in sizes.items():
+        if size > MAX_PIXELS + (INDEX_LIMIT - MAX_PIXELS) // 2:
+            raise UnsupportedProblem(f"{name} must be below 2^31 elements, not {size}")
+    return lowering

@@ -1,0 +1,1 @@
+"""Plans for the kernels that use no tensor core."""

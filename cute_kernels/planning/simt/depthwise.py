@@ -1,0 +1,214 @@
+"""Depthwise convolution: all three passes, with any channel multiplier.
+
+The kernels see every tensor as (batch, *walked axes, line, channels), with channels in whole, aligned vectors. A tensor
+that is not so is staged. A channel multiplier is the first walked axis, so a vector's channels line up on both sides.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from ...errors import UnsupportedProblem
+from ...layouts.arithmetic import Wide, ceil_div, round_up
+from ...layouts.im2col import Axis
+from ...layouts.linear import JointView
+from ...specs.depthwise import (
+    MOST_TAPS,
+    DepthwiseArguments,
+    DepthwiseFiltersArguments,
+    DepthwiseFiltersSpec,
+    DepthwiseSpec,
+    Line,
+    Stencil,
+)
+from ...specs.simt import RUN
+from ..contraction import Contraction, Pass
+from ..plans import PlanBuilder
+from ..region import Region
+from . import stencils
+from .copies import copy
+from .sums import sum_into
+from .traversal import LAUNCH_LIMIT, has_aligned_rows
+
+_TILES_PER_PARTIAL = 4  # at least; fewer would write more in partials than they read
+
+# A mode of a kernel's index: its extent, and its stride in each tensor.
+_Mode = tuple[int, Sequence[int]]
+
+
+class _Shapes(NamedTuple):
+    """Puts a contraction's regions in the kernels' form."""
+
+    channels: int
+    multiplier: int
+    point_line: bool  # whether the line is an added axis of one pixel
+
+    def of(self, region: Region) -> Region:
+        """From (batch, *extents, channels). The image has extent 1 on the multiplier's axis."""
+        if self.multiplier > 1:
+            channels = min(region.shape[-1], self.channels)
+            region = region.unflatten(-1, (channels, region.shape[-1] // channels)).move(-1, 1)
+        return region.unflatten(-1, (1, region.shape[-1])) if self.point_line else region
+
+    def of_filters(self, filters: Region) -> Region:
+        """With a batch of one."""
+        last = len(filters.shape) - 1
+        return self.of(filters.permute((last, *range(1, last), 0)))
+
+    def axes(self, spatial: Sequence[Axis]) -> list[Axis]:
+        """Each of a multiplier's features reads the one pixel of its axis."""
+        multiplier = [Axis(1, 1, self.multiplier, 1, 0, 0)] * (self.multiplier > 1)
+        return [*multiplier, *spatial, *[stencils.POINT] * self.point_line]
+
+
+def plan_depthwise(builder: PlanBuilder, contraction: Contraction) -> None:
+    for axis in contraction.axes:
+        if axis.extent + axis.padding + (axis.taps + 8 * axis.stride) * axis.dilation >= LAUNCH_LIMIT:
+            raise UnsupportedProblem("a depthwise convolution spans 2^30 pixels or more along one axis")
+    point_line = contraction.computes is Pass.IMAGE and not stencils.can_scatter(contraction.axes[-1])
+    shapes = _Shapes(contraction.groups, contraction.group_features, point_line)
+    (_plan_filters if contraction.computes is Pass.FILTERS else _plan_pixels)(builder, contraction, shapes)
+
+
+def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes) -> None:
+    forward = contraction.computes is Pass.FEATURES
+    source = _readable(builder, shapes.of(contraction.image if forward else contraction.features), "input")
+    filters = _readable(builder, shapes.of_filters(contraction.filters), "weight")
+    wanted = [shapes.of(result) for result in contraction.results]
+    results = [result if _in_vectors(result) else _staging(builder, result) for result in wanted]
+    operands = [_operand(builder, shapes.of(operand), results[0].shape) for operand in contraction.operands]
+
+    *walked, line = shapes.axes(contraction.axes)
+    if forward or line.stride == 1:
+        tiling = stencils.gathering(line if forward else stencils.mirrored(line), source.element_bytes)
+        reads, writes = tiling.image, tiling.features
+        filters = filters if forward else _reversed_line(filters)
+    else:
+        tiling = stencils.scattering(line)
+        reads, writes = tiling.features, tiling.image
+    walk_of = stencils.walk_of_image if forward else stencils.walk_of_features
+    walks = [walk_of(*each) for each in zip(walked, source.strides[1:], filters.strides[1:])]
+    filter_strides = [0] * len(walks)  # by a walk's output
+    if shapes.multiplier > 1 and forward:  # each feature has its own filter
+        walks[0], filter_strides[0] = walks[0]._replace(taps=1, stride=0), filters.strides[1]
+    elif shapes.multiplier > 1:  # a pixel sums over its features
+        walks[0] = walks[0]._replace(dilation=1, extent=shapes.multiplier)
+
+    written = [*results, *operands]
+    tensors = [source, filters, *written]
+    vectors, still = source.shape[-1] // RUN, [0] * len(tensors)
+    group = _channel_group(vectors)
+    modes: list[_Mode] = [
+        (tiling.tiles, still),
+        (tiling.phases, still),
+        (vectors // group, [group * RUN * tensor.strides[-1] for tensor in tensors]),
+        *(
+            (results[0].shape[axis], [0, stride, *(tensor.strides[axis] for tensor in written)])
+            for axis, stride in enumerate(filter_strides, start=1)
+        ),
+        (group, [RUN * tensor.strides[-1] for tensor in tensors]),
+    ]
+    dtypes = tuple(operand.dtype for operand in operands)
+    spec = DepthwiseSpec(contraction.dtype, tiling.stencil, len(walks), contraction.epilogue, dtypes)
+    tensors[1] = filters.expand((source.shape[0], *filters.shape[1:]))
+    for batch in _batches(tensors, modes):
+        threads, count = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *modes])
+        lines = tuple(map(_line, batch))
+        outputs = lines[2 : 2 + len(results)], lines[2 + len(results) :]
+        arguments = DepthwiseArguments(lines[0], lines[1], *outputs, threads, count, reads, writes, tuple(walks[::-1]))
+        builder.launch(spec, ceil_div(count, spec.threads), arguments, "depthwise convolution")
+
+    for result, staged in zip(wanted, results):
+        if staged is not result:
+            copy(builder, staged.narrow(-1, 0, shapes.channels), result, "lay out the result")
+
+
+def _plan_filters(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes) -> None:
+    image = _readable(builder, shapes.of(contraction.image), "input")
+    features = _readable(builder, shapes.of(contraction.features), "gradient")
+    *walked, line = shapes.axes(contraction.axes)
+    tiling = stencils.gathering(line, image.element_bytes)
+    chunks = ceil_div(line.taps, MOST_TAPS)
+    stencil = Stencil(ceil_div(line.taps, chunks), tiling.stencil.stride, tiling.stencil.tile)
+    spec = DepthwiseFiltersSpec(contraction.dtype, stencil, len(walked))
+    walks = tuple(stencils.walk_of_image(axis, pitch, 0) for axis, pitch in zip(walked, image.strides[1:]))[::-1]
+
+    outputs = [(axis.outputs, (0, stride)) for axis, stride in zip(walked, features.strides[1:])]
+    tile_modes: list[_Mode] = [(tiling.tiles, (0, 0)), (tiling.phases, (0, 0)), *outputs]
+    batches = _batches((image, features), tile_modes)
+    taps, channels = [axis.taps for axis in walked], image.shape[-1]
+    one_wave = builder.gpu.sm_count * spec.resident_ctas * spec.threads // (prod(taps) * chunks * channels // RUN)
+    tile_count = batches[0][0].shape[0] * prod(extent for extent, _ in tile_modes)
+    parts = max(min(one_wave, tile_count // _TILES_PER_PARTIAL), 1)
+    partials = builder.workspace((len(batches) * parts, *taps, chunks * stencil.taps, channels), "float32")
+
+    # Of the walks' taps, only a multiplier's moves along the features.
+    moves = [features.strides[1] * (shapes.multiplier > 1), *[0] * len(taps)]
+    threads = _view(
+        [
+            (parts, (0, 0, partials.strides[0])),
+            (chunks, (0, 0, stencil.taps * channels)),
+            *((extent, (0, move, stride)) for extent, move, stride in zip(taps, moves, partials.strides[1:])),
+            (channels // RUN, (RUN, RUN, RUN)),
+        ]
+    )
+    for number, batch in enumerate(batches):
+        tiles = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *tile_modes])
+        lines = _line(batch[0]), _line(batch[1]), _line(partials.narrow(0, number * parts, parts))
+        arguments = DepthwiseFiltersArguments(*lines, *threads, *tiles, parts, tiling.image, tiling.features, walks)
+        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise weight gradient")
+    useful = partials.narrow(-2, 0, line.taps).narrow(-1, 0, shapes.channels)
+    sum_into(builder, useful, shapes.of_filters(contraction.filters), "sum the partials")
+
+
+def _in_vectors(region: Region) -> bool:
+    return has_aligned_rows(region) and region.shape[-1] % RUN == 0
+
+
+def _staging(builder: PlanBuilder, region: Region) -> Region:
+    return builder.workspace((*region.shape[:-1], round_up(region.shape[-1], RUN)), region.dtype)
+
+
+def _readable(builder: PlanBuilder, region: Region, name: str) -> Region:
+    if _in_vectors(region):
+        return region
+    staged = _staging(builder, region)
+    copy(builder, region, staged, f"lay out the {name}")
+    return staged
+
+
+def _operand(builder: PlanBuilder, operand: Region, shape: tuple[int, ...]) -> Region:
+    """One that broadcasts over the channels becomes a single vector, which every thread of a pixel reads."""
+    if operand.shape[-1] > 1:
+        return _readable(builder, operand, "operand").expand(shape)
+    vector = _readable(builder, operand.expand((*operand.shape[:-1], RUN)), "operand")
+    return vector.narrow(-1, 0, 1).expand(shape)
+
+
+def _reversed_line(filters: Region) -> Region:
+    *outer, pitch, step = filters.strides
+    return filters._replace(strides=(*outer, -pitch, step), offset=filters.offset + (filters.shape[-2] - 1) * pitch)
+
+
+def _channel_group(vectors: int) -> int:
+    """Vectors of one pixel that neighbouring threads take: at most a cache line, so that a CTA spans many rows."""
+    return next((group for group in (8, 4, 6, 7, 5, 2, 3) if vectors % group == 0), vectors)
+
+
+def _line(region: Region) -> Line:
+    return Line(region.pointer, Wide(region.strides[-2]))
+
+
+def _view(modes: Sequence[_Mode]) -> tuple[JointView, int]:
+    """From modes given outermost first: the view, and the number of its indices."""
+    extents, strides = zip(*modes)
+    return JointView.of(extents, list(zip(*strides)), len(modes)), prod(extents)
+
+
+def _batches(tensors: Sequence[Region], modes: Sequence[_Mode]) -> list[list[Region]]:
+    """The tensors' parts for each launch, given the modes of one image."""
+    batch, step = tensors[0].shape[0], LAUNCH_LIMIT // prod(extent for extent, _ in modes)
+    if not step:
+        raise UnsupportedProblem("one image of a depthwise convolution has over 2^30 tiles")
+    starts = range(0, batch, step)
+    return [[tensor.narrow(0, start, min(step, batch - start)) for tensor in tensors] for start in starts]

@@ -1,0 +1,72 @@
+"""Epilogues as launches of their own: split-K reductions, activation gradients and fills."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ...epilogue import Epilogue
+from ...layouts.arithmetic import Wide, ceil_div
+from ...problems.tasks import Pointwise
+from ...specs.simt import RUN, STRIDED, Partials, PointwiseArguments, PointwiseSpec
+from ..plans import PlanBuilder
+from ..region import Region
+from .copies import reordered, transposed_axis
+from .traversal import BUSY_THREADS, pieces, rows_of, simplified, view_of
+
+_PARTIALS_PER_THREAD = 4  # what the kernel loads at once; sharing them out further gains nothing
+
+
+def plan_pointwise(builder: PlanBuilder, task: Pointwise, inputs: Sequence[Region], outputs: Sequence[Region]) -> None:
+    pointwise(builder, task.expressions, None, inputs, outputs, "pointwise")
+
+
+def pointwise(
+    builder: PlanBuilder,
+    epilogue: Epilogue,
+    accumulator: Region | None,
+    operands: Sequence[Region],
+    results: Sequence[Region],
+    purpose: str,
+) -> None:
+    """Writes one result for each expression.
+
+    Operands broadcast to the results. The accumulator is zero if None, else the sum of a float32 region over its extra
+    leading axis. The kernel depends on the epilogue and the dtypes alone.
+    """
+    shape = results[0].shape
+    spec = PointwiseSpec(epilogue, _dtypes(operands), _dtypes(results), accumulator is not None)
+    regions = [*results, *(_readable(builder, operand.expand(shape), results[0]) for operand in operands)]
+    if accumulator is not None:
+        regions.append(accumulator._replace(shape=accumulator.shape[1:], strides=accumulator.strides[1:]))
+
+    for piece in pieces(simplified(regions), STRIDED):
+        *outer, columns = piece[0].shape
+        count = prod(outer) * ceil_div(columns, RUN)
+        partials = None if accumulator is None else _partials(builder, accumulator, piece[-1], count)
+        rows = tuple(map(rows_of, piece[: len(results) + len(operands)]))
+        view = view_of(piece, STRIDED, RUN)
+        arguments = PointwiseArguments(rows[: len(results)], rows[len(results) :], partials, view, count, columns)
+        threads = count << (partials.sharing if partials else 0)
+        builder.launch(spec, ceil_div(threads, spec.threads), arguments, purpose)
+
+
+def _dtypes(regions: Sequence[Region]) -> tuple[str, ...]:
+    return tuple(region.dtype for region in regions)
+
+
+def _readable(builder: PlanBuilder, operand: Region, result: Region) -> Region:
+    """A full-size operand that lies across the result's rows is worth a transposing copy."""
+    if operand.dtype != result.dtype or 0 in operand.strides[1:] or operand.strides == result.strides:
+        return operand
+    destination, source = simplified((result, operand))
+    if transposed_axis(source, destination) is None:
+        return operand
+    order = sorted(range(len(result.shape)), key=lambda axis: -result.strides[axis])
+    return reordered(builder, operand, order, "transpose an operand")
+
+
+def _partials(builder: PlanBuilder, accumulator: Region, first: Region, runs: int) -> Partials:
+    """Few runs with many partials would leave the GPU idle, so up to a warp of threads shares each run."""
+    count, pitch = accumulator.shape[0], accumulator.strides[0]
+    shares = min(32, builder.gpu.sm_count * BUSY_THREADS // runs, count // _PARTIALS_PER_THREAD)
+    every = first._replace(shape=(count, *first.shape), strides=(pitch, *first.strides))
+    return Partials(rows_of(every), count, Wide(pitch), max(shares, 1).bit_length() - 1)

@@ -1,0 +1,59 @@
+"""Unfolding the windows of an image with few channels into rows that a GEMM can read."""
+
+from math import prod
+
+from ...errors import UnsupportedProblem
+from ...layouts.arithmetic import Wide, ceil_div
+from ...layouts.fast_divmod import FastDivmod
+from ...layouts.im2col import Axis
+from ...layouts.linear import VECTOR_BYTES
+from ...specs.simt import UnfoldArguments, UnfoldedAxis, UnfoldSpec
+from ..plans import PlanBuilder
+from ..region import Region
+from .traversal import BUSY_THREADS, LAUNCH_LIMIT, Box, boxes, cropped
+
+_PIXELS_PER_THREAD = 8  # over which decoding the columns is spread
+_REACH = 2**29  # the most that a launch's windows may move, or one window may span, along an axis
+
+
+def unfold(builder: PlanBuilder, image: Region, destination: Region, axes: tuple[Axis, ...]) -> None:
+    """destination[n, q..., (r..., c)] = image[n, q * stride + r * dilation - padding..., c], or zero outside the image.
+
+    The destination is contiguous, with rows of whole vectors. Their columns after the last tap are zeros.
+    """
+    if any(max(axis.taps * axis.dilation, axis.padding) >= _REACH for axis in axes):
+        raise UnsupportedProblem("a filter window or its padding spans 2^29 pixels or more")
+    moves = max((axis.stride for axis in axes if axis.outputs * axis.stride > _REACH), default=0)
+    limit = min(LAUNCH_LIMIT // destination.shape[-1], _REACH // moves if moves else LAUNCH_LIMIT)
+    for box in boxes(destination.shape[:-1], len(axes) + 1, max(limit, 1)):
+        _launch(builder, image, cropped(destination, box, len(destination.shape)), axes, box)
+
+
+def _launch(builder: PlanBuilder, image: Region, destination: Region, axes: tuple[Axis, ...], box: Box) -> None:
+    image = image.narrow(0, *box[0])
+    seen = []
+    for number, (axis, (first, _)) in enumerate(zip(axes, box[1:]), start=1):
+        # The launch sees the image from its first window on, which keeps its positions within 32 bits.
+        corner = first * axis.stride - axis.padding
+        skipped = min(max(corner, 0), axis.extent - 1)
+        extent = min(axis.extent - skipped, 2 * _REACH)
+        image = image.narrow(number, skipped, extent)
+        seen.append(UnfoldedAxis(extent, axis.stride, axis.dilation, skipped - corner, Wide(image.strides[number])))
+
+    spec = UnfoldSpec(image.element_bytes, len(axes))
+    pixels, vectors = prod(destination.shape[:-1]), destination.shape[-1] * image.element_bytes // VECTOR_BYTES
+    busy = ceil_div(builder.gpu.sm_count * BUSY_THREADS, vectors)
+    pixel_step = min(max(ceil_div(pixels, _PIXELS_PER_THREAD), busy), pixels)
+    arguments = UnfoldArguments(
+        image.pointer,
+        destination.pointer,
+        tuple(reversed(seen)),
+        Wide(image.strides[-1]),
+        Wide(image.strides[0]),
+        tuple(map(FastDivmod.of, (image.shape[-1], *(axis.taps for axis in reversed(axes))))),
+        tuple(map(FastDivmod.of, reversed(destination.shape[1:-1]))),
+        FastDivmod.of(vectors),
+        pixels,
+        pixel_step,
+    )
+    builder.launch(spec, ceil_div(pixel_step * vectors, spec.threads), arguments, "unfold the image")

@@ -1,0 +1,104 @@
+"""What the backward pass computes and what it must save. Autograd and precompilation both read it from here.
+
+Epilogues in this file are over the pre-activation, product + bias + residual, which takes the accumulator's place.
+Their *variables* are the pre-activation and then the user's operands.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, constant, operand
+from ..epilogue.derivatives import adjoints
+from .problem import Problem
+from .tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
+from .tensor_type import TensorType
+
+
+class Formula(NamedTuple):
+    """A variable's gradient at each element of the result, before any sum over the axes along which it broadcasts."""
+
+    expr: Expr
+    sources: tuple[int, ...]  # for each operand of `expr`, its position in (*results' gradients, *results, *operands)
+
+    def dtype(self, source_dtype: str, variable_dtype: str, summed: bool) -> str | None:
+        """The dtype to evaluate it in, or None if its one source, a result's gradient, already serves."""
+        if self.expr == operand(0) and (summed or source_dtype == variable_dtype):
+            return None
+        return "float32" if summed else variable_dtype  # terms of a sum are not rounded first
+
+
+def after_preactivation(activation: str | None, epilogue: Epilogue | None) -> Epilogue:
+    return epilogue or ((ACTIVATIONS[activation](ACCUMULATOR),) if activation else IDENTITY)
+
+
+@lru_cache(maxsize=1024)
+def formulas(results: Epilogue, operand_count: int, live: tuple[bool, ...]) -> tuple[Formula | None, ...]:
+    """For each variable, its formula, or None if its gradient is zero. `live` tells which results have a gradient.
+
+    A formula that reads the pre-activation keeps the accumulator in its place, unless it is among the results.
+    """
+    count = len(results)
+    operands = {operand(position): operand(2 * count + position) for position in range(operand_count)}
+    results = tuple(result.substitute(operands) for result in results)
+    gradients = adjoints((result, operand(position)) for position, result in enumerate(results) if live[position])
+    saved = {result: operand(count + position) for position, result in enumerate(results) if _survives_rounding(result)}
+    return tuple(
+        _compact(gradients[variable].substitute(saved)) if variable in gradients else None
+        for variable in (ACCUMULATOR, *operands.values())
+    )
+
+
+@lru_cache(maxsize=1024)
+def needs_preactivation(results: Epilogue, wanted: tuple[bool, ...]) -> bool:
+    """Whether the forward pass must write the pre-activation as one more result, for these variables' gradients."""
+    every = formulas(results, len(wanted) - 1, (True,) * len(results))
+    return any(ACCUMULATOR in formula.expr.nodes() for formula, want in zip(every, wanted) if formula and want)
+
+
+def training_tasks(problem: Problem) -> tuple[Task, ...]:
+    """Every task that a training step of this problem can run, whichever of its tensors require gradients."""
+    results = after_preactivation(problem.activation, problem.epilogue)
+    keep = needs_preactivation(results, (True,) * (1 + len(problem.operands)))
+    tasks: list[Task] = [Forward(problem), Forward(problem, keep)]
+    for live in product((True, False), repeat=len(results)):
+        tasks += _formula_tasks(problem, results + IDENTITY * keep, live + (False,) * keep)
+    tasks += InputGradient(problem.bare()), WeightGradient(problem.bare())
+    for addend in problem.fusion().operands[: problem.bias + (problem.residual is not False)]:
+        tasks += _sum_tasks(problem, problem.dtype, addend)
+    return tuple(dict.fromkeys(tasks))
+
+
+def with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def _formula_tasks(problem: Problem, results: Epilogue, live: tuple[bool, ...]) -> Iterator[Task]:
+    result = TensorType(problem.output, problem.dtype)
+    sources = (result,) * (2 * len(results)) + problem.operands
+    for variable, formula in zip((result, *problem.operands), formulas(results, len(problem.operands), live)):
+        if formula is None:
+            continue
+        summed = with_rank(variable.shape, len(result.shape)) != result.shape
+        dtype = formula.dtype(problem.dtype, variable.dtype, summed)
+        if dtype:
+            inputs = tuple(sources[position] for position in formula.sources)
+            yield Pointwise(result.shape, (formula.expr,), inputs, (dtype,), problem.channels_last)
+        yield from _sum_tasks(problem, dtype or problem.dtype, variable)
+
+
+def _sum_tasks(problem: Problem, dtype: str, variable: TensorType) -> Iterator[Task]:
+    shape = with_rank(variable.shape, len(problem.output))
+    if shape != problem.output:
+        yield Sum(TensorType(problem.output, dtype), TensorType(shape, variable.dtype), problem.channels_last)
+
+
+def _survives_rounding(result: Expr) -> bool:
+    """Whether gradients may read the stored result in place of computing it again. A ReLU's keeps its sign."""
+    return result == ACCUMULATOR or (result.op == "max" and constant(0) in result.args)
+
+
+def _compact(expr: Expr) -> Formula:
+    sources = tuple(sorted({node.leaf for node in expr.nodes() if node.op == "operand"}))
+    return Formula(expr.substitute({operand(old): operand(new) for new, old in enumerate(sources)}), sources)

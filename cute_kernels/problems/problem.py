@@ -1,0 +1,274 @@
+"""Problems: what a user asks for, as frozen data with no tensors in it.
+
+Constructors accept what torch accepts (a scalar for a per-axis value, "same", a torch dtype) and keep one canonical
+form. A ValueError's message starts with the field at fault.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from math import prod
+from typing import Any, NamedTuple, Self
+
+from ..epilogue import ACCUMULATOR, ACTIVATIONS, Epilogue, Expr, operand
+from ..layouts.im2col import Axis
+from ..stored import stored
+from .tensor_type import DTYPE_BYTES, TensorType
+
+MEMORY_FORMATS = ("channels_last", "contiguous")
+
+
+class Fusion(NamedTuple):
+    """The whole epilogue, over the bare accumulator. Its operands are the bias, the residual, then the user's."""
+
+    epilogue: Epilogue
+    operands: tuple[TensorType, ...]
+
+
+def _integers(field: str, values: Any, minimum: int) -> tuple[int, ...]:
+    is_list = isinstance(values, Sequence) and not isinstance(values, str)
+    if not is_list or not all(isinstance(value, int) and not isinstance(value, bool) for value in values):
+        raise ValueError(f"{field} must be whole numbers, not {values!r}")
+    if any(value < minimum for value in values):
+        raise ValueError(f"{field} must be at least {minimum}, not {list(values)}")
+    return tuple(values)
+
+
+def _spread(field: str, value: Any, axes: int) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if len(values) not in (1, axes):
+        raise ValueError(f"{field} must have one value, or one for each of {axes} spatial axes, not {value!r}")
+    return values * (axes // len(values))
+
+
+def _name(field: str, value: Any, names: Sequence[str]) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    if name not in names:
+        raise ValueError(f"{field} must be one of {', '.join(names)}, not {value!r}")
+    return name
+
+
+@dataclass(frozen=True)
+class _FusedProblem:
+    """What convolution and linear share: two shapes, and what is fused after the product."""
+
+    input: tuple[int, ...]
+    weight: tuple[int, ...]
+    _: KW_ONLY
+    dtype: str = "bfloat16"
+    bias: bool = False
+    residual: bool | tuple[int, ...] = False  # True for the result's shape, or a shape that broadcasts to it
+    activation: str | None = None
+    epilogue: Epilogue | None = None  # over op(input, weight) + bias, and `operands`
+    operands: tuple[TensorType, ...] = ()
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        """The bias as it broadcasts against the result."""
+        raise NotImplementedError
+
+    @property
+    def macs(self) -> int:
+        """Useful multiply-adds."""
+        raise NotImplementedError
+
+    def bare(self) -> Self:
+        return replace(self, bias=False, residual=False, activation=None, epilogue=None, operands=())
+
+    def preactivation(self) -> Expr:
+        """What the activation or the user's epilogue is applied to."""
+        total = ACCUMULATOR
+        for position in range(self.bias + (self.residual is not False)):
+            total += operand(position)
+        return total
+
+    def fusion(self) -> Fusion:
+        shapes = [self.bias_shape] if self.bias else []
+        if self.residual is not False:
+            shapes.append(self.output if self.residual is True else self.residual)
+        tensors = (*(TensorType(shape, self.dtype) for shape in shapes), *self.operands)
+        y = self.preactivation()
+        if self.epilogue is None:
+            return Fusion((ACTIVATIONS[self.activation](y) if self.activation else y,), tensors)
+        renamed = {operand(position): operand(len(shapes) + position) for position in range(len(self.operands))}
+        return Fusion(tuple(expr.substitute({ACCUMULATOR: y, **renamed}) for expr in self.epilogue), tensors)
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _settle_fusion(self) -> None:
+        self._set(dtype=_name("dtype", self.dtype, tuple(DTYPE_BYTES)), operands=tuple(self.operands))
+        if not isinstance(self.bias, bool):
+            raise ValueError(f"bias must be true or false, not {self.bias!r}")
+        if self.activation is not None:
+            self._set(activation=_name("activation", self.activation, tuple(ACTIVATIONS)))
+        if not isinstance(self.residual, bool):
+            shape = _integers("residual", self.residual, 0)
+            self._check_broadcast("residual", shape)
+            self._set(residual=shape == self.output or shape)
+        for tensor in self.operands:
+            self._check_broadcast("operands", tensor.shape)
+        if self.epilogue is not None:
+            self._settle_epilogue(tuple(self.epilogue))
+        elif self.operands:
+            raise ValueError("operands need an epilogue that uses them")
+
+    def _settle_epilogue(self, epilogue: Epilogue) -> None:
+        if self.activation or self.residual is not False:
+            raise ValueError("epilogue cannot be combined with activation or residual; write them into it")
+        if not 1 <= len(epilogue) <= 2:
+            raise ValueError(f"epilogue must give one or two results, not {len(epilogue)}")
+        highest = max((node.leaf for expr in epilogue for node in expr.nodes() if node.op == "operand"), default=-1)
+        if highest >= len(self.operands):
+            raise ValueError(f"epilogue reads operand {highest}, but there are only {len(self.operands)}")
+        self._set(epilogue=epilogue)
+
+    def _check_broadcast(self, field: str, shape: tuple[int, ...]) -> None:
+        output = self.output
+        if len(shape) > len(output) or any(have not in (1, want) for have, want in zip(shape[::-1], output[::-1])):
+            raise ValueError(f"{field} of shape {list(shape)} does not broadcast to the result's {list(output)}")
+
+
+@stored("linear")
+@dataclass(frozen=True)
+class LinearProblem(_FusedProblem):
+    """`input` is (*, in_features) and `weight` is (out_features, in_features)."""
+
+    def __post_init__(self) -> None:
+        self._set(input=_integers("input", self.input, 0), weight=_integers("weight", self.weight, 0))
+        if len(self.weight) != 2:
+            raise ValueError(f"weight must have 2 dimensions, not shape {list(self.weight)}")
+        if self.input[-1:] != self.weight[1:]:
+            raise ValueError(f"input of shape {list(self.input)} must end in the weight's {self.weight[1]} features")
+        self._settle_fusion()
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        return (*self.input[:-1], self.weight[0])
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return self.weight[:1]
+
+    @property
+    def macs(self) -> int:
+        return prod(self.input) * self.weight[0]
+
+    @property
+    def channels_last(self) -> bool:
+        return False
+
+
+@stored("conv")
+@dataclass(frozen=True)
+class ConvProblem(_FusedProblem):
+    """Shapes are in torch's order and include the batch. `memory_format` is the result's."""
+
+    stride: Any = 1  # becomes one int per axis
+    padding: Any = 0  # becomes one (before, after) pair per axis
+    dilation: Any = 1
+    groups: int = 1
+    transposed: bool = False
+    output_padding: Any = 0
+    memory_format: str = "channels_last"
+
+    def __post_init__(self) -> None:
+        self._set(input=_integers("input", self.input, 0), weight=_integers("weight", self.weight, 0))
+        if not 3 <= len(self.input) <= 5:
+            raise ValueError(f"input must be (batch, channels, 1 to 3 spatial axes), not shape {list(self.input)}")
+        if len(self.weight) != len(self.input):
+            raise ValueError(f"weight must have {len(self.input)} dimensions, not shape {list(self.weight)}")
+        for field, minimum in (("stride", 1), ("dilation", 1), ("output_padding", 0)):
+            self._set(**{field: _integers(field, _spread(field, getattr(self, field), self.rank), minimum)})
+        self._set(padding=self._padding_pairs())
+        self._set(memory_format=_name("memory_format", self.memory_format, MEMORY_FORMATS))
+        self._check_channels()
+        self._check_extents()
+        self._settle_fusion()
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.input) - 2
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        if self.transposed:
+            return (self.input[0], self.weight[1] * self.groups, *(axis.extent for axis in self.axes))
+        return (self.input[0], self.weight[0], *(axis.outputs for axis in self.axes))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The spatial axes in torch's order. A transposed convolution has those of the convolution that it undoes."""
+        axes = []
+        per_axis = zip(self.input[2:], self.weight[2:], self.stride, self.dilation, self.padding, self.output_padding)
+        for given, taps, stride, dilation, (before, after), extra in per_axis:
+            overhang = (taps - 1) * dilation + 1 - before - after
+            if self.transposed:
+                axes.append(Axis((given - 1) * stride + overhang + extra, given, taps, stride, dilation, before))
+            else:
+                axes.append(Axis(given, (given - overhang) // stride + 1, taps, stride, dilation, before))
+        return tuple(axes)
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return (self.output[1],) + (1,) * self.rank
+
+    @property
+    def macs(self) -> int:
+        return self.input[0] * prod(axis.outputs for axis in self.axes) * prod(self.weight)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.memory_format == "channels_last"
+
+    def _padding_pairs(self) -> tuple[tuple[int, ...], ...]:
+        if not isinstance(self.padding, str):
+            per_axis = _spread("padding", self.padding, self.rank)
+            sides = [side if isinstance(side, Sequence) else (side, side) for side in per_axis]
+            if any(len(pair) != 2 for pair in sides):
+                raise ValueError(f"padding must be a number or a (before, after) pair per axis, not {self.padding!r}")
+            return tuple(_integers("padding", pair, 0) for pair in sides)
+        if self.transposed:
+            raise ValueError(f"padding of a transposed convolution must be numbers, not {self.padding!r}")
+        if _name("padding", self.padding, ("same", "valid")) == "valid":
+            return ((0, 0),) * self.rank
+        if set(self.stride) != {1}:
+            raise ValueError(f"padding 'same' needs a stride of 1, not {list(self.stride)}")
+        totals = [(taps - 1) * dilation for taps, dilation in zip(self.weight[2:], self.dilation)]
+        return tuple((total // 2, total - total // 2) for total in totals)
+
+    def _check_channels(self) -> None:
+        _integers("groups", (self.groups,), 1)
+        if self.weight[0] % self.groups or self.weight[0] < self.groups:
+            raise ValueError(f"weight of shape {list(self.weight)} does not divide into {self.groups} groups")
+        expected = self.weight[0] if self.transposed else self.weight[1] * self.groups
+        if self.input[1] != expected:
+            raise ValueError(
+                f"input has {self.input[1]} channels, but a weight of shape {list(self.weight)} "
+                f"with groups={self.groups} expects {expected}"
+            )
+
+    def _check_extents(self) -> None:
+        if 0 in self.weight[2:]:
+            raise ValueError(f"weight must have at least one tap on every axis, not shape {list(self.weight)}")
+        if 0 in self.input[2:] and 0 not in self.input[:2]:
+            raise ValueError(f"input may be empty in its batch or channels only, not shape {list(self.input)}")
+        limits = [max(pair) if self.transposed else 1 for pair in zip(self.stride, self.dilation)]
+        if any(extra >= limit for extra, limit in zip(self.output_padding, limits)):
+            raise ValueError(
+                "output_padding must be smaller than the stride or the dilation of a transposed convolution, "
+                f"not {list(self.output_padding)}"
+            )
+        if min(self.output[2:]) < 1:
+            raise ValueError(
+                f"input of shape {list(self.input)} leaves no output under a filter of {list(self.weight[2:])} "
+                f"with padding {[list(pair) for pair in self.padding]} and dilation {list(self.dilation)}"
+            )
+
+
+Problem = ConvProblem | LinearProblem

@@ -1,0 +1,118 @@
+"""Tasks: the units that are planned, recorded in a registry and run. A training step of one problem is several.
+
+A task lists the tensors that it reads and writes, in call order. What it writes is dense: channels-last if
+`channels_last`, else contiguous.
+"""
+
+from dataclasses import dataclass
+
+from ..epilogue import Epilogue
+from ..stored import stored
+from .problem import Problem
+from .tensor_type import TensorType
+
+
+@dataclass(frozen=True)
+class Product:
+    """One of the three matrix products of a problem."""
+
+    problem: Problem
+
+    @property
+    def channels_last(self) -> bool:
+        return self.problem.channels_last
+
+    @property
+    def macs(self) -> int:
+        return self.problem.macs
+
+    def _typed(self, *shapes: tuple[int, ...]) -> tuple[TensorType, ...]:
+        return tuple(TensorType(shape, self.problem.dtype) for shape in shapes)
+
+
+@stored("forward")
+@dataclass(frozen=True)
+class Forward(Product):
+    """(input, weight, *the fusion's operands) -> the results. The bias comes in the problem's `bias_shape`."""
+
+    keep_preactivation: bool = False  # as one more result, for the backward pass
+
+    @property
+    def epilogue(self) -> Epilogue:
+        kept = (self.problem.preactivation(),) if self.keep_preactivation else ()
+        return (*self.problem.fusion().epilogue, *kept)
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        return (*self._typed(self.problem.input, self.problem.weight), *self.problem.fusion().operands)
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return self._typed(self.problem.output) * len(self.epilogue)
+
+
+@stored("input_gradient")
+@dataclass(frozen=True)
+class InputGradient(Product):
+    """(the product's gradient, weight) -> the input's gradient. The problem is bare."""
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        return self._typed(self.problem.output, self.problem.weight)
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return self._typed(self.problem.input)
+
+
+@stored("weight_gradient")
+@dataclass(frozen=True)
+class WeightGradient(Product):
+    """(the product's gradient, input) -> the weight's gradient. The problem is bare."""
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        return self._typed(self.problem.output, self.problem.input)
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return self._typed(self.problem.weight)
+
+
+@stored("pointwise")
+@dataclass(frozen=True)
+class Pointwise:
+    """Evaluates expressions of the inputs, which broadcast to `shape`. There is no accumulator."""
+
+    shape: tuple[int, ...]
+    expressions: Epilogue
+    inputs: tuple[TensorType, ...]
+    dtypes: tuple[str, ...]  # of each expression's result
+    channels_last: bool
+    macs = 0
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return tuple(TensorType(self.shape, dtype) for dtype in self.dtypes)
+
+
+@stored("sum")
+@dataclass(frozen=True)
+class Sum:
+    """Sums in float32, in a fixed order, over the axes along which `result` broadcasts to `source`."""
+
+    source: TensorType
+    result: TensorType  # of the same rank
+    channels_last: bool
+    macs = 0
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        return (self.source,)
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return (self.result,)
+
+
+Task = Forward | InputGradient | WeightGradient | Pointwise | Sum

@@ -1,0 +1,1 @@
+"""What needs a real GPU: timing plans, choosing among them, and checking them against torch."""

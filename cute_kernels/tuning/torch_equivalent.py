@@ -1,0 +1,132 @@
+"""A product as torch would compute it, to check and time the kernels against. No call ever falls back to this."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..epilogue import Expr
+from ..problems import ConvProblem, Problem
+from ..problems.tasks import Forward, InputGradient, WeightGradient
+from ..problems.tensor_type import TensorType, dense_strides
+
+ProductTask = Forward | InputGradient | WeightGradient
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+_RENAMED = {"min": torch.minimum, "max": torch.maximum, "normal_cdf": torch.special.ndtr}
+
+
+def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The task's outputs from the eager calls that a user would write. A custom epilogue runs node by node."""
+    if not isinstance(task, Forward):
+        return [_gradient(task, *inputs)]
+    problem = task.problem
+    input, weight, *operands = inputs
+    y = _forward(problem, input, weight, operands.pop(0).view(-1) if problem.bias else None)
+    if problem.residual is not False:
+        y = y + operands.pop(0)
+    if problem.epilogue:
+        results = [result.to(y.dtype) for result in _evaluate(problem.epilogue, y, operands)]
+    else:
+        results = [_ACTIVATIONS[problem.activation](y) if problem.activation else y]
+    return results + [y] * task.keep_preactivation
+
+
+def integer_reference(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The task's outputs in float32, for small whole numbers as input and weight.
+
+    Their product is whole too, so rounding it removes the error of a Winograd or FFT convolution.
+    """
+    first, second, *operands = (tensor.float() for tensor in inputs)
+    with torch_settings(autotune=False, float32="ieee"):
+        if not isinstance(task, Forward):
+            return [_gradient(task, first, second).round()]
+        return _evaluate(task.epilogue, _forward(task.problem, first, second, None).round_(), operands)
+
+
+@contextmanager
+def torch_settings(autotune: bool = True, float32: str = "tf32") -> Iterator[None]:
+    """By default torch at its best: cuDNN times its algorithms, and float32 goes through TF32 as ours does."""
+    cudnn: Any = torch.backends.cudnn
+    conv, matmul = cudnn.conv, torch.backends.cuda.matmul
+    earlier = cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision
+    cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = autotune, float32, float32
+    try:
+        yield
+    finally:
+        cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = earlier
+
+
+def empty_like_task(task: ProductTask, tensor: TensorType, device: torch.device) -> Tensor:
+    """Dense in the task's memory format."""
+    channels_last = task.channels_last and len(tensor.shape) == len(task.problem.input)
+    strides = dense_strides(tensor.shape, channels_last)
+    return torch.empty_strided(tensor.shape, strides, dtype=getattr(torch, tensor.dtype), device=device)
+
+
+def _forward(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not isinstance(problem, ConvProblem):
+        return F.linear(input, weight, bias)
+    if problem.transposed:
+        return _pad_unevenly(problem, torch.convolution(input, weight, bias, *_geometry(problem)), -1)
+    return torch.convolution(_pad_unevenly(problem, input, 1), weight, bias, *_geometry(problem))
+
+
+def _gradient(task: ProductTask, gradient: Tensor, other: Tensor) -> Tensor:
+    problem, of_input = task.problem, isinstance(task, InputGradient)
+    if not isinstance(problem, ConvProblem):
+        if of_input:
+            return gradient @ other
+        return gradient.reshape(-1, problem.weight[0]).T @ other.reshape(-1, problem.weight[1])
+    unread = empty_like_task(task, task.outputs[0], other.device).to(other.dtype)  # gives torch the shape and format
+    input, weight = (unread, other) if of_input else (other, unread)
+    if problem.transposed:
+        gradient = _pad_unevenly(problem, gradient, 1)
+    else:
+        input = _pad_unevenly(problem, input, 1)
+    wanted = (of_input, not of_input, False)
+    result = torch.ops.aten.convolution_backward(gradient, input, weight, None, *_geometry(problem), wanted)[
+        not of_input
+    ]
+    return _pad_unevenly(problem, result, -1) if of_input and not problem.transposed else result
+
+
+def _geometry(problem: ConvProblem) -> tuple[Sequence[int], Sequence[int], Sequence[int], bool, Sequence[int], int]:
+    even = [min(pair) for pair in problem.padding]
+    return problem.stride, even, problem.dilation, problem.transposed, problem.output_padding, problem.groups
+
+
+def _pad_unevenly(problem: ConvProblem, tensor: Tensor, sign: int) -> Tensor:
+    """Adds or crops the padding that only one side has, which torch's convolutions do not take."""
+    sides = [sign * (side - min(pair)) for pair in reversed(problem.padding) for side in pair]
+    return F.pad(tensor, sides) if any(sides) else tensor
+
+
+def _evaluate(expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+    values: dict[Expr, Tensor] = {}
+
+    def compute(expr: Expr) -> Tensor:
+        if expr.op == "constant":
+            return torch.tensor(expr.value)  # on the CPU, where torch takes it as a scalar and launches nothing
+        if not expr.args:
+            return y if expr.op == "accumulator" else operands[expr.leaf]
+        args = [values[arg] if arg in values else values.setdefault(arg, compute(arg)) for arg in expr.args]
+        if expr.op == "where":
+            condition, if_true, if_false = map(on_device, args)
+            return torch.where(condition != 0, if_true, if_false)
+        result = (_RENAMED.get(expr.op) or getattr(torch, expr.op))(*args)
+        return result.to(y.dtype) if result.dtype == torch.bool else result
+
+    def on_device(value: Tensor) -> Tensor:
+        return value if value.device == y.device else y.new_full((), value.item())  # a copy would break graph capture
+
+    return [on_device(compute(expr)).expand_as(y) for expr in expressions]

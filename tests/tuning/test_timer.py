@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from cute_kernels.tuning.timer import GraphClock, Timer
+
+
+class ScriptedClock:
+    """Reports for each capture the seconds that a test dictates. With `replay` it also runs the work, once."""
+
+    device_name = "scripted"
+
+    def __init__(self, seconds_each, device="cpu", l2_bytes=0, replay=False):
+        self.seconds_each, self.device, self.l2_bytes = seconds_each, torch.device(device), l2_bytes
+        self.captures, self.turns, self._replay = 0, [], replay
+
+    def capture(self, work):
+        if self._replay:
+            work()
+        self.captures += 1
+        return self.captures - 1
+
+    def seconds(self, captured):
+        self.turns.append(captured)
+        return self.seconds_each[captured]
+
+
+def test_calls_rotate_through_more_than_twice_l2_and_times_are_per_call():
+    addresses = []
+
+    def contender(inputs):
+        result = inputs[0] * 2
+        assert inputs[0].stride() == (1, 8) and (inputs[0] == 1).all()
+        addresses.append((inputs[0].data_ptr(), result.data_ptr()))
+        return [result]
+
+    tensor, clock = torch.ones(32, 8).T, ScriptedClock([1.0], l2_bytes=10_000, replay=True)
+    times = Timer(clock).compare({"double": contender}, [tensor])
+    timed = addresses[1:]
+    assert times == {"double": pytest.approx(1e6 / len(timed))}
+    lap = 2 * clock.l2_bytes // (2 * tensor.nbytes) + 1
+    assert all(len({*sum(timed[start : start + lap], ())}) == 2 * lap for start in range(len(timed) - lap))
+
+
+def test_contenders_take_turns_after_a_warm_up_and_an_outlier_does_not_count():
+    class Disturbed(ScriptedClock):
+        def seconds(self, captured):
+            return super().seconds(captured) * (100 if len(self.turns) == 10 else 1)
+
+    clock = Disturbed([0.25, 0.5, 0.75])
+    times = Timer(clock, rounds=3).compare(dict.fromkeys("abc", list), [torch.ones(4)])
+    assert clock.turns == [0, 1, 2] * 2 + [0, 1, 2, 1, 2, 0, 2, 0, 1]  # the first six fill three seconds
+    assert [time / times["a"] for time in times.values()] == pytest.approx([1, 2, 3])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_graph_clock_replays_its_work():
+    clock, counter = GraphClock(), torch.zeros(1, device="cuda")
+    captured = clock.capture(lambda: counter.add_(1))
+    assert clock.seconds(captured) > 0 and counter.item() == 3
