@@ -11,7 +11,7 @@ from cute_kernels.runtime.driver import TENSOR_MAP_BYTES, Geometry
 
 
 def launch(gpu, ptx, arguments, *, grid=1, threads=32, cluster=1, shared_bytes=0, dependent=False):
-    """An argument is a tensor, an int, or a pair of a tensor map and its tensor."""
+    """An argument is a tensor, an int, a float32, or a pair of a tensor map and its tensor."""
     storage = np.zeros((len(arguments) + 1) * TENSOR_MAP_BYTES, np.uint8)
     first = storage.ctypes.data + -storage.ctypes.data % TENSOR_MAP_BYTES
     slots = [first + index * TENSOR_MAP_BYTES for index in range(len(arguments))]
@@ -24,7 +24,7 @@ def launch(gpu, ptx, arguments, *, grid=1, threads=32, cluster=1, shared_bytes=0
             tensors.append(argument)
             ctypes.memmove(slot, struct.pack("q", argument.data_ptr()), 8)
         else:
-            ctypes.memmove(slot, struct.pack("q", argument), 8)
+            ctypes.memmove(slot, struct.pack("f4x" if isinstance(argument, float) else "q", argument), 8)
     pointers = (ctypes.c_void_p * len(slots))(*slots)
     kernel = gpu.load(re.search(r"\.entry\s+(\w+)", ptx)[1], b"", ptx, shared_bytes)
     geometry = Geometry(grid, threads, cluster, shared_bytes, dependent)

@@ -46,6 +46,15 @@ def test_ptx_for_another_architecture_is_refused():
         launch(gpu, kernel(""), [])
 
 
+def test_float32_parameters_are_read_anew_by_each_launch():
+    body = "ld.param.f32 %r1, [a]; ld.param.b32 %r2, [b]; fma.rn.f32 %r1, %r1, 0f40000000, %r2; st.f32 [%out], %r1;"
+    ptx, out = kernel(body, "out").replace("test(", "test(.param .f32 a, .param .f32 b, "), torch.zeros(1)
+    with simulated_gpu() as gpu:
+        for a, b in ((1.5, 0.25), (-4.0, 0.5)):
+            launch(gpu, ptx, [a, b, out])
+            assert out.item() == 2 * a + b
+
+
 def test_a_tensor_map_needs_an_aligned_slot_and_address():
     description = TiledMap(element="float32", extents=(4,), strides=(), element_strides=(1,), box=(4,))
     memory = torch.zeros(128)
