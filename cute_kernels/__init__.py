@@ -1,9 +1,11 @@
 """Fused convolution and linear kernels for PyTorch."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InvalidProblem, KernelNotFound, UnsupportedProblem
+from .moved import FormerModules
 from .problems import ConvProblem, LinearProblem
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ __all__ = [
     "record",
     "revert",
 ]
+
+sys.meta_path.append(FormerModules())
 
 # Importing torch takes seconds, and the command line and its compile workers do without it.
 _HOMES = {

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedProblem
+from ..moved import former_names
 from ..ops import functions
 from ..problems import Problem
 from ..problems.tensor_type import dense_strides
@@ -133,3 +134,6 @@ def _verdict(call: TorchCall) -> tuple[Problem | None, str | None]:
             verdict = None, str(error)
         remember(key, verdict)
     return verdict
+
+
+torch.serialization.add_safe_globals(list(former_names()))
