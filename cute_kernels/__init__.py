@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import snapshot  # noqa: F401 (first, so that it shows the files that the others load)
 from .errors import InvalidProblem, KernelNotFound, UnsupportedProblem
 from .moved import FormerModules
 from .problems import ConvProblem, LinearProblem

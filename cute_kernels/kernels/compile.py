@@ -55,7 +55,9 @@ def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
     symbol, parameter_bytes = _read_entry(ptx)
     if parameter_bytes != tuple(expected):
         raise RuntimeError(f"{spec.name} has parameters of {parameter_bytes} bytes, but its arguments have {expected}")
-    return Binary(symbol, cubin, ptx, parameter_bytes, f"nvidia-cutlass-dsl {cutlass.__version__}")
+    # Not the release in the PTX's header: that is the front end's, which may be newer than the assembler.
+    toolkit = f"{cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}"
+    return Binary(symbol, cubin, ptx, parameter_bytes, f"nvidia-cutlass-dsl {cutlass.__version__}", toolkit)
 
 
 def _typed(arguments: Any) -> Any:

@@ -26,6 +26,7 @@ class Entry:
     path: Path
     state: State
     detail: str = ""
+    toolkit: str = ""  # as in Binary
 
     @property
     def arch(self) -> str:
@@ -127,6 +128,7 @@ def _write(folder: Path, spec: KernelSpec, arch: str, binary: Binary) -> None:
         "spec": to_json(spec),
         "sources": source_digest(),
         "compiler": binary.compiler,
+        "toolkit": binary.toolkit,
         "symbol": binary.symbol,
         "parameter_bytes": binary.parameter_bytes,
         "threads": spec.threads,
@@ -147,17 +149,21 @@ def _read(folder: Path) -> tuple[dict[str, Any], Binary]:
     for suffix, content in contents.items():
         if files.checksum(content) != fields["sha256"][suffix]:
             raise Unusable(State.DAMAGED, f"damaged: kernel.{suffix} fails its checksum")
-    parameter_bytes = tuple(fields["parameter_bytes"])
     return fields, Binary(
-        fields["symbol"], contents["cubin"], contents["ptx"].decode(), parameter_bytes, fields["compiler"]
+        fields["symbol"],
+        contents["cubin"],
+        contents["ptx"].decode(),
+        tuple(fields["parameter_bytes"]),
+        fields["compiler"],
+        fields.get("toolkit", ""),
     )
 
 
 def _inspect(folder: Path) -> Entry:
     try:
-        description, _ = _read(folder)
+        description, binary = _read(folder)
     except Unusable as fault:
         return Entry(folder, fault.state, str(fault))
     if description["sources"] != source_digest():
-        return Entry(folder, State.STALE, "stale: built by another version of cute-kernels")
-    return Entry(folder, State.OK)
+        return Entry(folder, State.STALE, "stale: built by another version of cute-kernels", binary.toolkit)
+    return Entry(folder, State.OK, toolkit=binary.toolkit)

@@ -1,6 +1,9 @@
 """Binds plans to tensors and a stream, and launches them."""
 
+from ..registry.sources import note_import
 from .binding import BoundPlan, bind
 from .cache import forget_plans, run
 
 __all__ = ["BoundPlan", "bind", "forget_plans", "run"]
+
+note_import()

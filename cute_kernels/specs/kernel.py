@@ -49,3 +49,4 @@ class Binary:
     ptx: str
     parameter_bytes: tuple[int, ...]  # of each kernel parameter, in order: 4, 8, or 128 for a tensor map
     compiler: str  # its name and version
+    toolkit: str = ""  # the CUDA release that assembled the cubin, such as "12.9"; empty if it was not recorded

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from cute_kernels.architectures import Gpu
 from cute_kernels.problems import ConvProblem
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.registry import Registry, build, compiler, entries, files
+from cute_kernels.snapshot import PACKAGE
 from cute_kernels.specs.kernel import Binary
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +27,7 @@ TASK = Forward(PROBLEM)
 
 def stand_in_binary(spec, arch):
     """Differs for each kernel, so that loading the wrong one shows."""
-    return Binary(spec.name, f"{arch} {spec!r}".encode() * 64, f"// {spec!r}\n", (8, 4), "stand-in 1.0")
+    return Binary(spec.name, f"{arch} {spec!r}".encode() * 64, f"// {spec!r}\n", (8, 4), "stand-in 1.0", "12.9")
 
 
 def gemm_spec():
@@ -58,6 +60,11 @@ def registry(tmp_path, monkeypatch):
 def upgrade(monkeypatch):
     """As if another version of the library had been installed."""
     monkeypatch.setattr(entries, "source_digest", lambda: "f" * 64)
+
+
+def copy_package(folder):
+    """As a wheel installs it: layouts/ is a real folder."""
+    return shutil.copytree(PACKAGE, folder / "cute_kernels", ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def fill_the_disk(monkeypatch):

@@ -40,6 +40,14 @@ def test_an_entry_is_three_plain_files(registry, spec, folder):
     assert registry.entries.fault(spec, "sm_120a").state is State.MISSING
 
 
+def test_an_entry_records_its_toolkit_and_one_that_does_not_still_loads(registry, spec, folder):
+    assert [entry.toolkit for entry in registry.entries] == ["12.9"]
+    fields = files.read_document(folder / "kernel.json")
+    del fields["toolkit"]
+    (folder / "kernel.json").write_bytes(files.encode_document(fields))
+    assert registry.entries.load(spec, ARCH) == replace(stand_in_binary(spec, ARCH), toolkit="")
+
+
 def test_other_users_can_read_an_entry(registry, spec):
     earlier = os.umask(0o022)
     try:
