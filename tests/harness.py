@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from cute_kernels.architectures import Gpu
+from cute_kernels.epilogue import OPERATIONS
 from cute_kernels.problems import LinearProblem
 from cute_kernels.problems.tasks import Forward, InputGradient, Pointwise, Sum
 from cute_kernels.problems.tensor_type import dense_strides
@@ -166,20 +167,24 @@ def task_inputs(task, device="cpu", make=small_integers, seed=0):
 
 # References, in float64 on the CPU
 
-_TORCH_NAMES = {"min": "minimum", "max": "maximum"}
 
-
-def evaluate(expr, accumulator, operands):
-    if expr.op in ("accumulator", "operand"):
-        return accumulator if expr.op == "accumulator" else operands[expr.leaf]
-    if expr.op == "constant":
-        return torch.tensor(expr.value, dtype=torch.float64)
-    args = [evaluate(arg, accumulator, operands) for arg in expr.args]
-    if expr.op == "where":
-        return torch.where(args[0] != 0, *args[1:])
-    if expr.op == "normal_cdf":
-        return torch.erfc(args[0] * -(0.5**0.5)) / 2
-    return getattr(torch, _TORCH_NAMES.get(expr.op, expr.op))(*args).double()
+def evaluate(expr, accumulator, operands, gate=None, scalars=(), dtype=torch.float64):
+    inputs = {"accumulator": [accumulator], "gate": [gate], "operand": operands}
+    values = {}
+    for node in expr.nodes():
+        args = [values[arg] for arg in node.args]
+        if node.op in inputs:
+            values[node] = inputs[node.op][node.leaf]
+        elif node.op in ("constant", "scalar"):
+            number = node.value if node.op == "constant" else float(scalars[node.leaf])
+            values[node] = torch.tensor(number, dtype=torch.float32).to(dtype)
+        elif node.op == "where":
+            values[node] = torch.where(args[0] != 0, *args[1:])
+        elif node.op == "normal_cdf":  # torch's own cancels in the lower tail
+            values[node] = torch.erfc(args[0] * -(0.5**0.5)) / 2
+        else:
+            values[node] = getattr(torch, OPERATIONS[node.op].torch_name or node.op)(*args).to(dtype)
+    return values[expr]
 
 
 def product(problem, input, weight):

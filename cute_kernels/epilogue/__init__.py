@@ -1,5 +1,32 @@
 """Epilogues as data: the tree, its operations, its derivatives and its text form."""
 
-from .tree import ACCUMULATOR, ACTIVATIONS, ARITY, IDENTITY, Epilogue, Expr, apply, constant, operand
+from .operations import ARITY, OPERATIONS
+from .tree import (
+    ACCUMULATOR,
+    ACTIVATIONS,
+    GATE,
+    IDENTITY,
+    Epilogue,
+    Expr,
+    apply,
+    constant,
+    operand,
+    scalar,
+    scalar_count,
+)
 
-__all__ = ["ACCUMULATOR", "ACTIVATIONS", "ARITY", "IDENTITY", "Epilogue", "Expr", "apply", "constant", "operand"]
+__all__ = [
+    "ACCUMULATOR",
+    "ACTIVATIONS",
+    "ARITY",
+    "GATE",
+    "IDENTITY",
+    "OPERATIONS",
+    "Epilogue",
+    "Expr",
+    "apply",
+    "constant",
+    "operand",
+    "scalar",
+    "scalar_count",
+]

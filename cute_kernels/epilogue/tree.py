@@ -2,20 +2,16 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from ..stored import stored
+from .operations import ARITY, OPERATIONS
 
-# Every value is a float32. Comparisons give 1 or 0, `where` tests for non-zero, and `min` and `max` pass NaN on.
-ARITY = {
-    **dict.fromkeys(("accumulator", "operand", "constant"), 0),
-    **dict.fromkeys(("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos"), 1),
-    **dict.fromkeys(("tanh", "erf", "sigmoid", "normal_cdf"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "min", "max", "lt", "le", "eq", "ne"), 2),
-    "where": 3,
-}
-_COMMUTATIVE = {"add", "mul", "min", "max", "eq", "ne"}
+MAX_DEPTH = 100  # of a tree that comes from outside: the stored forms are read and written by recursion
+_LEAF_TEXT = {"accumulator": "y", "gate": "g", "operand": "x{}", "scalar": "s{}"}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
@@ -26,7 +22,7 @@ class Expr:
 
     op: str
     args: tuple["Expr", ...] = ()
-    leaf: int = 0  # an operand's position, or a constant's float32 bits (which tell -0 from 0, and equate NaNs)
+    leaf: int = 0  # an operand's or scalar's position, or a constant's bits (which tell -0 from 0, and equate NaNs)
     text: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -34,24 +30,60 @@ class Expr:
             raise ValueError(f"{self.op!r} with {len(self.args)} arguments is not an epilogue operation")
         if not isinstance(self.leaf, int) or not 0 <= self.leaf < 2**32:
             raise ValueError(f"{self.leaf!r} is not an operand's position or a constant's bits")
-        if self.op in _COMMUTATIVE:
+        if OPERATIONS[self.op].commutative:
             object.__setattr__(self, "args", tuple(sorted(self.args, key=str)))
-        leaves = {"accumulator": "y", "operand": f"x{self.leaf}", "constant": f"{self.value:.9g}"}
-        object.__setattr__(self, "text", leaves.get(self.op) or f"{self.op}({', '.join(map(str, self.args))})")
+        if self.args:
+            text = f"{self.op}({', '.join([arg.text for arg in self.args])})"
+        else:
+            text = f"{self.value:.9g}" if self.op == "constant" else _LEAF_TEXT[self.op].format(self.leaf)
+        object.__setattr__(self, "text", text)
 
     @property
     def value(self) -> float:
         return struct.unpack("<f", struct.pack("<I", self.leaf))[0]
 
-    def nodes(self) -> Iterator["Expr"]:
-        yield self
-        for arg in self.args:
-            yield from arg.nodes()
+    @cached_property
+    def size(self) -> int:
+        """The count of nodes when written out, as the stored forms do: a shared subtree counts at each use."""
+        return 1 + sum([arg.size for arg in self.args])
 
-    def substitute(self, replacements: dict["Expr", "Expr"]) -> "Expr":
-        if self in replacements:
-            return replacements[self]
-        return Expr(self.op, tuple(arg.substitute(replacements) for arg in self.args), self.leaf)
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max([arg.depth for arg in self.args], default=0)
+
+    def nodes(self) -> tuple["Expr", ...]:
+        """Each distinct node once, after its arguments."""
+        return (*self._descendants, self)
+
+    @cached_property
+    def _descendants(self) -> tuple["Expr", ...]:
+        seen: dict[str, Expr] = {}
+
+        def visit(node: Expr) -> None:
+            for arg in node.args:
+                if arg.text not in seen:
+                    visit(arg)
+                    seen[arg.text] = arg
+
+        visit(self)
+        return tuple(seen.values())
+
+    def substitute(self, replacements: Mapping["Expr", "Expr"]) -> "Expr":
+        """Replaces the outermost matches, all at once. What holds no match is shared with this tree."""
+        done = {old.text: new for old, new in replacements.items()}
+        if all(old == new.text for old, new in done.items()):
+            return self
+
+        def visit(node: Expr) -> Expr:
+            if node.text not in done:
+                args = tuple([visit(arg) for arg in node.args])
+                done[node.text] = node if args == node.args else Expr(node.op, args)
+            return done[node.text]
+
+        return visit(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.args, self.leaf)  # without what is cached
 
     def __repr__(self) -> str:
         return self.text
@@ -76,10 +108,21 @@ class Expr:
 
 
 ACCUMULATOR = Expr("accumulator")
+GATE = Expr("gate")  # a second accumulator
 
 
 def operand(position: int) -> Expr:
     return Expr("operand", leaf=position)
+
+
+def scalar(position: int) -> Expr:
+    """A float32 that is passed by value at launch, so that one kernel serves all its values. It has no gradient."""
+    return Expr("scalar", leaf=position)
+
+
+def scalar_count(expressions: Iterable[Expr]) -> int:
+    """How many scalars a launch passes: all up to the last that is read."""
+    return max((node.leaf + 1 for expr in expressions for node in expr.nodes() if node.op == "scalar"), default=0)
 
 
 def constant(value: float) -> Expr:

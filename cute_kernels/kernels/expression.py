@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from cutlass import Float32
@@ -34,11 +35,14 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits o
 _LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 
-def evaluate(expressions: Epilogue, accumulator: Any, operands: Sequence[Any]) -> list:
-    """The value of each expression, from Float32 scalars. An operand that no expression reads may be None."""
+def evaluate(
+    expressions: Epilogue, accumulator: Any, operands: Sequence[Any], gate: Any = None, scalars: Sequence[Any] = ()
+) -> list:
+    """The value of each expression, from Float32 values. An input that no expression reads may be None."""
+    inputs = {"accumulator": (accumulator,), "gate": (gate,), "operand": operands, "scalar": scalars}
 
     def value_of(leaf: Expr) -> Any:
-        return Float32(accumulator if leaf.op == "accumulator" else operands[leaf.leaf])
+        return Float32(inputs[leaf.op][leaf.leaf])
 
     if all(map(_is_input, expressions)):
         return [value_of(leaf) for leaf in expressions]
@@ -47,13 +51,20 @@ def evaluate(expressions: Epilogue, accumulator: Any, operands: Sequence[Any]) -
     return inline(text, constraints, [value_of(leaf) for leaf in leaves], [Float32] * len(expressions))
 
 
-def evaluate_runs(expressions: Epilogue, accumulators: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list:
-    """A run of values for each expression, from a run of accumulators and one of each operand."""
-    return list(zip(*(evaluate(expressions, total, values) for total, *values in zip(accumulators, *operands))))
+def evaluate_runs(
+    expressions: Epilogue,
+    accumulators: Sequence[Any],
+    operands: Sequence[Sequence[Any]],
+    gates: Sequence[Any] | None = None,
+    scalars: Sequence[Any] = (),
+) -> list:
+    """A run of values for each expression, from a run of accumulators, of gates and of each operand."""
+    elements = zip(accumulators, repeat(None) if gates is None else gates, *operands)
+    return list(zip(*(evaluate(expressions, total, values, gate, scalars) for total, gate, *values in elements)))
 
 
 def _is_input(expr: Expr) -> bool:
-    return expr.op in ("accumulator", "operand")
+    return not expr.args and expr.op != "constant"
 
 
 @lru_cache(maxsize=64)

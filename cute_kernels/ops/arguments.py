@@ -1,43 +1,25 @@
 """From the registered ops' arguments to problems, with every check that must come before a launch."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..epilogue import ACTIVATIONS, Epilogue, Expr
+from ..epilogue import ACTIVATIONS, Epilogue
+from ..epilogue.text import decode_epilogue
 from ..errors import InvalidProblem, UnsupportedProblem
 from ..problems import ConvProblem, LinearProblem, Problem
 from ..problems.gradients import after_preactivation
 from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..runtime.binding import dtype_name
-from ..stored import from_json, to_json
 
 # Empty for linear. For a convolution: stride, padding, dilation, output_padding, groups, transposed, channels_last.
 # The padding is before and after for each axis in turn, or None for "same".
 ConvOptions = tuple[Any, ...]
 
 _UNKNOWN_SIZE = 4096  # stands for a size that depends on data while tracing; the real call is checked again
-
-
-@lru_cache(maxsize=1024)
-def encode_epilogue(epilogue: Epilogue) -> str:
-    """An op's schema cannot hold a tree, so it travels as text."""
-    return json.dumps(to_json(epilogue), separators=(",", ":"))
-
-
-@lru_cache(maxsize=1024)
-def decode_epilogue(text: str) -> Epilogue:
-    with suppress(ValueError):
-        epilogue = from_json(json.loads(text))
-        if isinstance(epilogue, tuple) and all(isinstance(expr, Expr) for expr in epilogue):
-            return epilogue
-    raise InvalidProblem(f"epilogue must be a function, not {text!r}")
 
 
 def applied_epilogue(activation: str | None, epilogue: str | None) -> Epilogue:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..epilogue import IDENTITY
+from ..epilogue.text import decode_epilogue, encode_epilogue
 from ..problems.gradients import Formula, formulas, needs_preactivation, with_rank
 from ..runtime.binding import dtype_name
-from .arguments import ConvOptions, applied_epilogue, decode_epilogue, encode_epilogue
+from .arguments import ConvOptions, applied_epilogue
 from .library import FORWARD, INPUT_GRADIENT, LIBRARY, POINTWISE, SUM_TO, WEIGHT_GRADIENT, wants_channels_last
 
 

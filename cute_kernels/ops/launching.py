@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..epilogue.text import decode_epilogue
 from ..problems.tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
 from ..problems.tensor_type import TensorType
 from ..runtime.binding import bind, dtype_name
 from ..runtime.cache import plan_key, recall, remember
 from . import observers
-from .arguments import ConvOptions, decode_epilogue, forward_problem, problem_of, tensor_type
+from .arguments import ConvOptions, forward_problem, problem_of, tensor_type
 from .support import check_precision
 
 

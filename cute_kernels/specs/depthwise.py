@@ -7,7 +7,7 @@ pixels. The other axes are *walked* one tap at a time, with all their geometry i
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..epilogue import Epilogue
+from ..epilogue import OPERATIONS, Epilogue
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
 from ..layouts.linear import JointView
@@ -15,7 +15,6 @@ from ..stored import stored
 from .kernel import KernelSpec
 
 MOST_TAPS = 7  # whose weights, or sums, a thread keeps in registers beside a tile
-_LIGHT_OPERATIONS = {"accumulator", "operand", "constant", "add", "mul", "max", "sigmoid", "normal_cdf"}
 
 
 @stored("stencil")
@@ -82,8 +81,8 @@ class DepthwiseSpec(KernelSpec):
 
     @property
     def resident_ctas(self) -> int:
-        operations = {node.op for expr in self.epilogue for node in expr.nodes()}
-        light = operations <= _LIGHT_OPERATIONS and self.operands in ((), (self.dtype,))
+        light = all(OPERATIONS[node.op].light for expr in self.epilogue for node in expr.nodes())
+        light = light and self.operands in ((), (self.dtype,))
         return _resident_ctas(self.dtype, self.stencil, self.walks) if light else 2
 
 

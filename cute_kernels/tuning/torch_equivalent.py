@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..epilogue import Expr
+from ..epilogue import OPERATIONS, Expr
 from ..problems import ConvProblem, Problem
 from ..problems.tasks import Forward, InputGradient, WeightGradient
 from ..problems.tensor_type import TensorType, dense_strides
@@ -22,7 +23,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
-_RENAMED = {"min": torch.minimum, "max": torch.maximum, "normal_cdf": torch.special.ndtr}
 
 
 def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -123,7 +123,7 @@ def _evaluate(expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor]
         if expr.op == "where":
             condition, if_true, if_false = map(on_device, args)
             return torch.where(condition != 0, if_true, if_false)
-        result = (_RENAMED.get(expr.op) or getattr(torch, expr.op))(*args)
+        result = attrgetter(OPERATIONS[expr.op].torch_name or expr.op)(torch)(*args)
         return result.to(y.dtype) if result.dtype == torch.bool else result
 
     def on_device(value: Tensor) -> Tensor:

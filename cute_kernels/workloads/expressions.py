@@ -1,6 +1,6 @@
 """Epilogues in workload files: `{"max": [{"add": ["y", "x0"]}, 0]}`.
 
-A file can only select from the operations of `epilogue.ARITY` and give numbers. None of its text reaches the compiler.
+A file can only select from the operations of `epilogue.OPERATIONS` and give numbers. None of its text is compiled.
 """
 
 import math
@@ -8,10 +8,10 @@ import re
 import reprlib
 from typing import Any
 
-from ..epilogue import ACCUMULATOR, ARITY, Epilogue, Expr, constant, operand
+from ..epilogue import ACCUMULATOR, ARITY, GATE, Epilogue, Expr, constant, operand, scalar
+from ..epilogue.tree import MAX_DEPTH
 from .fields import fields_of, fold, is_whole
 
-MAX_DEPTH = 100
 MAX_NODES = 10_000
 _OPERATIONS = tuple(op for op, arity in ARITY.items() if arity)
 
@@ -66,12 +66,12 @@ def _leaf(data: Any) -> Expr:
     if is_whole(data) or isinstance(data, float):
         return constant(data)
     name = data.strip().lower() if isinstance(data, str) else ""
-    if name == "y":
-        return ACCUMULATOR
+    if name in ("y", "g"):
+        return ACCUMULATOR if name == "y" else GATE
     if name in ("inf", "-inf", "nan"):
         return constant(float(name))
-    if re.fullmatch(r"x[0-9]{1,3}", name):
-        return operand(int(name[1:]))
+    if re.fullmatch(r"[xs][0-9]{1,3}", name):
+        return (operand if name[0] == "x" else scalar)(int(name[1:]))
     raise ValueError(
         f'{reprlib.repr(data)} is not "y", an operand such as "x0", a number, or an operation such as {{"abs": ["y"]}}'
     )

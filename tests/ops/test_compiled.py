@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import cute_kernels as ck
 from cute_kernels.epilogue import operand
-from cute_kernels.ops.arguments import encode_epilogue
+from cute_kernels.epilogue.text import encode_epilogue
 from cute_kernels.ops.observers import observing
 from tests.harness import on_gpu
 from tests.ops.comparing import assert_same, integers

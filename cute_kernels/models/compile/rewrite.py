@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ...ops.arguments import encode_epilogue
+from ...epilogue.text import encode_epilogue
 from ...ops.library import FORWARD
 from ...problems import ConvProblem, Problem
 from ...problems.tensor_type import dense_strides

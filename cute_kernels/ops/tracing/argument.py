@@ -14,8 +14,9 @@ from torch._dynamo.variables.torch import get_overridable_functions
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ...epilogue import ACCUMULATOR, Epilogue, Expr, operand
+from ...epilogue.text import encode_epilogue
 from ...errors import UnsupportedProblem
-from ..arguments import applied_epilogue, encode_epilogue
+from ..arguments import applied_epilogue
 from .tape import trace_epilogue
 
 EpilogueArgument = Callable[..., Any] | Epilogue | str

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from ...epilogue import ACTIVATIONS, Expr, apply, constant
+from ...epilogue.tree import MAX_DEPTH
 from ...errors import UnsupportedProblem
-from ...workloads.expressions import MAX_DEPTH
 
 # A value that is used twice is written out twice in the tree, so a short function can describe an enormous one.
 MAX_NODES = 200
@@ -308,9 +308,9 @@ def _lower(target: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
     if name in _BITWISE:
         raise ValueError("on anything but comparisons")
     expr = OPERATIONS[name](*map(_unwrap, args), **{key: _unwrap(item) for key, item in kwargs.items()})
-    if sum(1 for _ in expr.nodes()) > MAX_NODES:
+    if expr.size > MAX_NODES:
         raise ValueError(f"after so much else: written out in full, it has more than {MAX_NODES} terms")
-    if _depth(expr) > MAX_DEPTH:  # a workload file could not hold it
+    if expr.depth > MAX_DEPTH:  # a workload file could not hold it
         raise ValueError(f"after so much else: it would be more than {MAX_DEPTH} operations deep")
 
     first = args[0] if args else kwargs.get("input")
@@ -322,10 +322,6 @@ def _lower(target: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
         raise ValueError("in place on an operand")
     first.expr = expr
     return first
-
-
-def _depth(expr: Expr) -> int:
-    return 1 + max(map(_depth, expr.args), default=0)
 
 
 def _unwrap(item: Any) -> Any:

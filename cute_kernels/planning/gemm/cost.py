@@ -1,10 +1,11 @@
 """The cost model. It only ranks choices: none of its times is a measurement. docs/planning.md has the sources."""
 
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
 from ...architectures import Gpu
-from ...epilogue import Epilogue
+from ...epilogue import OPERATIONS, Epilogue
 from ...problems.tasks import Product, Task
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import CONSUMERS, SLAB, WARPGROUP
@@ -27,14 +28,13 @@ CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
 SINGLE_BUFFER_PENALTY = 1.2  # assumed: MMAs wait for fragments that a second buffer would have prefetched
 LAUNCH_SECONDS = 2e-6  # assumed: one more short kernel in the stream
 OVERLAP_LOSS = 0.2  # assumed: of two activities that overlap, this share of the shorter is not hidden
-_TRANSCENDENTAL_INSTRUCTIONS = 8  # roughly, in the SASS
-_CHEAP = {"add", "sub", "mul", "min", "max", "neg", "abs", "lt", "le", "eq", "ne", "where", "operand"}
 
 
+@lru_cache(maxsize=256)
 def epilogue_instructions(epilogue: Epilogue) -> int:
     """For each accumulator. Rounding and storing a result takes about one."""
-    nodes = {node for expr in epilogue for node in expr.nodes() if node.op not in ("accumulator", "constant")}
-    return len(epilogue) + sum(1 if node.op in _CHEAP else _TRANSCENDENTAL_INSTRUCTIONS for node in nodes)
+    nodes = {node for expr in epilogue for node in expr.nodes()}
+    return len(epilogue) + sum(OPERATIONS[node.op].instructions for node in nodes)
 
 
 class GemmCost:

@@ -1,0 +1,98 @@
+"""The table of an epilogue's operations. Their instructions are in kernels/expression.py, which needs the DSL.
+
+Every value is a float32. Comparisons give 1 or 0, `where` tests for non-zero, and `min` and `max` pass NaN on.
+Derivatives follow torch's conventions at ties and edges.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Node = Any  # an Expr, whose module imports this one
+Build = Callable[..., Node]  # makes a node from an operation's name and its arguments
+
+NUMBERS = ("constant", "scalar")
+_TRANSCENDENTAL = 8
+
+
+class Operation(NamedTuple):
+    arity: int
+    instructions: int  # roughly, in the SASS, for each element
+    # From (build, the result's gradient, the result, *arguments) to each argument's gradient, or None for zero.
+    derivative: Callable[..., tuple[Node | None, ...]] | None = None
+    commutative: bool = False
+    light: bool = False  # known to fit in the registers that a depthwise kernel has left at full occupancy
+    torch_name: str | None = None  # under `torch.`, where it is not the operation's own
+
+
+def _unless(f: Build, condition: Node, gradient: Node) -> Node:
+    """Selects and does not multiply, so that an infinite gradient gives 0 and not NaN."""
+    return f("where", condition, 0.0, gradient)
+
+
+def _extremum(f: Build, gradient: Node, result: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """A tie with a number passes nothing on, as in ReLU and hardtanh. Any other is halved, as in torch.maximum."""
+
+    def below(op: str, x: Node, y: Node) -> Node:
+        return f(op, x, y) if result.op == "max" else f(op, y, x)
+
+    def share(own: Node, rival: Node) -> Node:
+        if rival.op in NUMBERS:
+            return _unless(f, below("le", result, rival), gradient)  # reads the result, which may be saved anyway
+        return _unless(f, below("lt", own, rival), f("where", f("eq", own, rival), gradient * 0.5, gradient))
+
+    return share(a, b), share(b, a)
+
+
+def _power(f: Build, gradient: Node, result: Node, base: Node, exponent: Node) -> tuple[Node | None, Node | None]:
+    if exponent.op == "constant":
+        lowered = base if exponent.value == 2 else f("pow", base, exponent.value - 1)
+        return gradient * (exponent * lowered) if exponent.value else None, None
+    flat_in_exponent = f("eq", base, 0.0) * f("le", 0.0, exponent)
+    return (
+        _unless(f, f("eq", exponent, 0.0), gradient * (exponent * f("pow", base, exponent - 1))),
+        gradient * _unless(f, flat_in_exponent, result * f("log", base)),
+    )
+
+
+def _function(slope: Callable[[Build, Node, Node], Node], **facts: Any) -> Operation:
+    """A transcendental function of `x`, whose slope may also read its result `r`."""
+    return Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g * slope(f, r, x),), **facts)
+
+
+OPERATIONS = {
+    "accumulator": Operation(0, 0, light=True),
+    "gate": Operation(0, 0, light=True),
+    "operand": Operation(0, 1, light=True),
+    "constant": Operation(0, 0, light=True),
+    "scalar": Operation(0, 0, light=True),
+    "neg": Operation(1, 1, lambda f, g, r, x: (f("neg", g),)),
+    "abs": Operation(1, 1, lambda f, g, r, x: (g * (f("lt", 0.0, x) - f("lt", x, 0.0)),)),
+    "exp": _function(lambda f, r, x: r),
+    "expm1": _function(lambda f, r, x: f("exp", x)),
+    "log": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / x,)),
+    "log1p": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (x + 1),)),
+    "sqrt": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (r * 2),)),
+    "rsqrt": _function(lambda f, r, x: r * r * r * -0.5),
+    "sin": _function(lambda f, r, x: f("cos", x)),
+    "cos": _function(lambda f, r, x: f("neg", f("sin", x))),
+    "tanh": _function(lambda f, r, x: f("sub", 1, r * r)),
+    "erf": _function(lambda f, r, x: f("exp", f("neg", x * x)) * (2 / math.sqrt(math.pi))),
+    "sigmoid": _function(lambda f, r, x: r * f("sub", 1, r), light=True),
+    "normal_cdf": _function(
+        lambda f, r, x: f("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), light=True, torch_name="special.ndtr"
+    ),
+    "add": Operation(2, 1, lambda f, g, r, a, b: (g, g), commutative=True, light=True),
+    "sub": Operation(2, 1, lambda f, g, r, a, b: (g, f("neg", g))),
+    "mul": Operation(2, 1, lambda f, g, r, a, b: (g * b, g * a), commutative=True, light=True),
+    "div": Operation(2, _TRANSCENDENTAL, lambda f, g, r, a, b: (g / b, f("neg", g) * (r / b))),
+    "pow": Operation(2, _TRANSCENDENTAL, _power),
+    "min": Operation(2, 1, _extremum, commutative=True, torch_name="minimum"),
+    "max": Operation(2, 1, _extremum, commutative=True, light=True, torch_name="maximum"),
+    "lt": Operation(2, 1),
+    "le": Operation(2, 1),
+    "eq": Operation(2, 1, commutative=True),
+    "ne": Operation(2, 1, commutative=True),
+    "where": Operation(3, 1, lambda f, g, r, test, a, b: (None, f("where", test, g, 0.0), _unless(f, test, g))),
+}
+ARITY = {name: operation.arity for name, operation in OPERATIONS.items()}
