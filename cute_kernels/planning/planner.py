@@ -9,7 +9,7 @@ from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
 from .contraction import Contraction, contraction_of
 from .gemm.launches import plan_gemm
-from .gemm.ranking import check_choice, ranked_choices
+from .gemm.ranking import check_choice, choice_seconds, ranked_choices
 from .gemm.routes import is_depthwise, route_names, take_route
 from .plans import Choice, Placement, Plan, PlanBuilder
 from .region import Region
@@ -35,6 +35,13 @@ def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
     for fragments in (2, 1):
         best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.fragments == fragments), 1)
     return list(dict.fromkeys([*best, *rest[:count]]))[:count]
+
+
+def predicted_seconds(task: Task, gpu: Gpu, choice: Choice) -> float | None:
+    """The cost model's time for a choice, or None for a route without tensor cores, which it does not model."""
+    if choice.kernel is None or not isinstance(task, Product):
+        return None
+    return choice_seconds(contraction_of(task, *_regions(task, None)), gpu, choice)
 
 
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:

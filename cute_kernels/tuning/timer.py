@@ -5,9 +5,11 @@ buffers that together pass twice the L2 cache, so no input is still there when i
 warm-up. Contenders take turns in rotating order, so drift falls on all alike, and medians are compared.
 """
 
+import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -15,7 +17,7 @@ Contender = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 Name = TypeVar("Name")
 
 _SETTLING_SECONDS = 3.0  # boost clocks swing for about this long after an idle spell
-_REWARMING_SECONDS = 0.3
+_REWARMING_SECONDS = 0.15  # of timed replays, each of which follows an untimed one
 _GRAPH_BYTES = 2 << 30  # of traffic in one graph: over half a millisecond, against microseconds between graphs
 _MAX_CALLS = 512  # in one graph, so tensors under 1/256 of L2 do not fill it
 
@@ -47,7 +49,8 @@ class GraphClock:
         with torch.cuda.stream(self._stream):
             work()  # cuBLAS makes a workspace for each new stream, which it must not do during capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
+        # By default a capture makes allocation an error on every thread, a data loader's included.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             work()
         return graph
 
@@ -61,24 +64,47 @@ class GraphClock:
         return start.elapsed_time(end) / 1e3
 
 
+class Timing(NamedTuple):
+    us: float  # the median time of one call
+    written: list[Sequence[torch.Tensor]]  # by the last timed replay: the results for each copy of the inputs
+
+
 class Timer:
     """Keep one for a whole run: it waits for the clocks to settle only once."""
 
-    def __init__(self, clock: Clock, rounds: int = 9) -> None:
+    def __init__(self, clock: Clock, rounds: int = 9, max_calls: int = _MAX_CALLS) -> None:
         self.clock = clock
-        self._rounds = rounds
+        self._rounds, self._max_calls = rounds, max_calls
         self._warm_up_seconds = _SETTLING_SECONDS
 
     def compare(self, contenders: Mapping[Name, Contender], inputs: Sequence[torch.Tensor]) -> dict[Name, float]:
         """Each contender's median time for one call, in microseconds. All get copies of the same inputs."""
+        return {name: timing.us for name, timing in self.race(contenders, inputs, spoiled=()).items()}
+
+    def race(
+        self, contenders: Mapping[Name, Contender], inputs: Sequence[torch.Tensor], spoiled: Collection[Name]
+    ) -> dict[Name, Timing]:
+        """The times, and what the replays wrote.
+
+        Contenders in `spoiled` have their results set to NaN after capture, so a launch that missed the graph shows.
+        """
         outputs = next(iter(contenders.values()))(inputs)
         footprint = max(1, sum(tensor.nbytes for tensor in (*inputs, *outputs)))
         del outputs
-        copies = min(2 * self.clock.l2_bytes // footprint + 2, _MAX_CALLS)
-        laps = max(1, min(_GRAPH_BYTES // footprint, _MAX_CALLS) // copies)
+        copies = min(2 * self.clock.l2_bytes // footprint + 2, self._max_calls)
+        laps = max(1, min(_GRAPH_BYTES // footprint, self._max_calls) // copies)
         buffers = [[_copy(tensor) for tensor in inputs] for _ in range(copies)]
-        captured = [self.clock.capture(_rotation(contender, buffers, laps)) for contender in contenders.values()]
+        rotations = {name: _Rotation(contender, buffers, laps) for name, contender in contenders.items()}
+        captured = [self.clock.capture(rotation) for rotation in rotations.values()]
+        for name in spoiled:
+            for result in chain.from_iterable(rotations[name].held):
+                result.detach().fill_(math.nan)
+        return {
+            name: Timing(seconds * 1e6 / (copies * laps), rotation.held)
+            for (name, rotation), seconds in zip(rotations.items(), self._medians(captured))
+        }
 
+    def _medians(self, captured: Sequence[Any]) -> list[float]:
         while self._warm_up_seconds > 0:
             self._warm_up_seconds -= sum(map(self.clock.seconds, captured))
         self._warm_up_seconds = _REWARMING_SECONDS
@@ -87,18 +113,20 @@ class Timer:
             for turn in range(len(captured)):
                 index = (first + turn) % len(captured)
                 samples[index].append(self.clock.seconds(captured[index]))
-        return {name: statistics.median(times) * 1e6 / (copies * laps) for name, times in zip(contenders, samples)}
+        return [*map(statistics.median, samples)]
 
 
-def _rotation(contender: Contender, buffers: list[list[torch.Tensor]], laps: int) -> Callable[[], None]:
-    def work() -> None:
+class _Rotation:
+    def __init__(self, contender: Contender, buffers: list[list[torch.Tensor]], laps: int) -> None:
+        self._contender, self._buffers, self._laps = contender, buffers, laps
         # Results are held for a lap, or the allocator would give every call the same, cached, memory to write.
-        held: list[Sequence[torch.Tensor]] = [()] * len(buffers)
-        for _ in range(laps):
-            for index, inputs in enumerate(buffers):
-                held[index] = contender(inputs)
+        self.held: list[Sequence[torch.Tensor]] = []
 
-    return work
+    def __call__(self) -> None:
+        self.held = [()] * len(self._buffers)
+        for _ in range(self._laps):
+            for index, inputs in enumerate(self._buffers):
+                self.held[index] = self._contender(inputs)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

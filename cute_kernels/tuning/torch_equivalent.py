@@ -1,10 +1,10 @@
-"""A product as torch would compute it, to check and time the kernels against. No call ever falls back to this."""
+"""A task as torch would compute it, to check and time the kernels against. No call ever falls back to this."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..epilogue import OPERATIONS, Expr
 from ..problems import ConvProblem, Problem
-from ..problems.tasks import Forward, InputGradient, WeightGradient
+from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from ..problems.tensor_type import TensorType, dense_strides
 
 ProductTask = Forward | InputGradient | WeightGradient
@@ -31,26 +31,36 @@ def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor
         return [_gradient(task, *inputs)]
     problem = task.problem
     input, weight, *operands = inputs
-    y = _forward(problem, input, weight, operands.pop(0).view(-1) if problem.bias else None)
+    y = product(problem, input, weight, operands.pop(0).view(-1) if problem.bias else None)
     if problem.residual is not False:
         y = y + operands.pop(0)
     if problem.epilogue:
-        results = [result.to(y.dtype) for result in _evaluate(problem.epilogue, y, operands)]
+        results = [result.to(y.dtype) for result in evaluate(problem.epilogue, y, operands, torch.device("cpu"))]
     else:
         results = [_ACTIVATIONS[problem.activation](y) if problem.activation else y]
     return results + [y] * task.keep_preactivation
 
 
-def integer_reference(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The task's outputs in float32, for small whole numbers as input and weight.
+def integer_reference(task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The task's outputs in float32, for small whole numbers as inputs.
 
-    Their product is whole too, so rounding it removes the error of a Winograd or FFT convolution.
+    A product of those is whole too, so rounding it removes the error of a Winograd or FFT convolution.
     """
-    first, second, *operands = (tensor.float() for tensor in inputs)
+    values = [tensor.float() for tensor in inputs]
+    zeros = values[0].new_zeros(()).expand(task.outputs[0].shape)  # torch's convolutions refuse an empty sum
     with torch_settings(autotune=False, float32="ieee"):
-        if not isinstance(task, Forward):
-            return [_gradient(task, first, second).round()]
-        return _evaluate(task.epilogue, _forward(task.problem, first, second, None).round_(), operands)
+        match task:
+            case Forward():
+                y = product(task.problem, values[0], values[1]).round_() if task.macs else zeros
+                return evaluate(task.epilogue, y, values[2:], y.device)
+            case InputGradient() | WeightGradient():
+                return [_gradient(task, *values).round() if task.macs else zeros]
+            case Pointwise():
+                return evaluate(task.expressions, zeros, values, zeros.device)
+            case Sum():
+                return [values[0].sum_to_size(task.result.shape)]
+            case _:
+                assert_never(task)
 
 
 @contextmanager
@@ -66,14 +76,14 @@ def torch_settings(autotune: bool = True, float32: str = "tf32") -> Iterator[Non
         cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = earlier
 
 
-def empty_like_task(task: ProductTask, tensor: TensorType, device: torch.device) -> Tensor:
+def empty_like_task(task: Task, tensor: TensorType, device: torch.device) -> Tensor:
     """Dense in the task's memory format."""
-    channels_last = task.channels_last and len(tensor.shape) == len(task.problem.input)
+    channels_last = task.channels_last and len(tensor.shape) == len(task.outputs[0].shape)
     strides = dense_strides(tensor.shape, channels_last)
     return torch.empty_strided(tensor.shape, strides, dtype=getattr(torch, tensor.dtype), device=device)
 
 
-def _forward(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def product(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(problem, ConvProblem):
         return F.linear(input, weight, bias)
     if problem.transposed:
@@ -111,12 +121,15 @@ def _pad_unevenly(problem: ConvProblem, tensor: Tensor, sign: int) -> Tensor:
     return F.pad(tensor, sides) if any(sides) else tensor
 
 
-def _evaluate(expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+def evaluate(
+    expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor], constants: torch.device
+) -> list[Tensor]:
+    """Node by node. With `constants` on the CPU, eager torch takes them as scalars and launches nothing for them."""
     values: dict[Expr, Tensor] = {}
 
     def compute(expr: Expr) -> Tensor:
         if expr.op == "constant":
-            return torch.tensor(expr.value)  # on the CPU, where torch takes it as a scalar and launches nothing
+            return torch.full((), expr.value, dtype=torch.float32, device=constants)
         if not expr.args:
             return y if expr.op == "accumulator" else operands[expr.leaf]
         args = [values[arg] if arg in values else values.setdefault(arg, compute(arg)) for arg in expr.args]

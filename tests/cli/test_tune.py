@@ -1,6 +1,6 @@
 """Tuning in the simulator, which cannot tell time: an injected clock says what each contender took."""
 
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from cute_kernels.runtime import bind
 from cute_kernels.tuning import tuner as tuning
 from cute_kernels.tuning.timer import Timer
 from tests import harness
-from tests.tuning.test_timer import ScriptedClock
+from tests.tuning.clocks import ScriptedClock
 
 LAYER = "--op linear --input 40,64 --weight 48,64 --bias"
 TASK = Forward(LinearProblem((40, 64), (48, 64), bias=True))
@@ -39,8 +39,8 @@ def choices(gpu, registry, monkeypatch):
 
 @pytest.fixture
 def clock(gpu, monkeypatch):
-    clock = ScriptedClock([], gpu.device)
-    monkeypatch.setattr(tune, "_bench", lambda: (gpu.description, Timer(clock)))
+    clock = ScriptedClock([], gpu.device, replay=True)
+    monkeypatch.setattr(tune, "_bench", lambda: (gpu.description, Timer(clock, max_calls=1)))
     monkeypatch.setattr(selection, "local_gpu", lambda: gpu.description)
     return clock
 
@@ -56,25 +56,48 @@ def test_the_fastest_candidate_is_stored_with_both_times_and_then_runs(run, regi
     assert "Tuned 0 of 0 tasks" in run(f"tune {LAYER} --resume").out
 
 
-def test_a_wrong_candidate_never_wins(run, registry, gpu, choices, clock, monkeypatch):
+def plant(monkeypatch, faulty, right_calls):
+    """Makes one choice's result wrong in one element, in the call that follows so many right ones."""
+
     class OffByOne:
         def __init__(self, bound):
-            self.plan, self.bound = bound.plan, bound
+            self.plan, self.bound, self.calls = bound.plan, bound, count()
 
         def __call__(self, inputs):
             (result,) = self.bound(inputs)
-            result[-1, -1] += 1
+            result[-1, -1] += next(self.calls) == right_calls
             return [result]
 
     def faulty_bind(*args, choice, **options):
         bound = bind(*args, choice=choice, **options)
-        return OffByOne(bound) if choice == choices[0] else bound
+        return OffByOne(bound) if choice == faulty else bound
 
     monkeypatch.setattr(tuning, "bind", faulty_bind)
+
+
+def test_a_wrong_candidate_never_wins(run, registry, gpu, choices, clock, monkeypatch):
+    plant(monkeypatch, choices[0], right_calls=0)
     clock.seconds_each = [0.9, 0.5]
     result = run(f"tune {LAYER} --candidates 2")
     assert result.status == 1 and "WRONG RESULT" in result.err and "1 of 1920 elements" in result.err
     assert registry.tuned(TASK, gpu.description).choice == choices[1]
+
+
+def test_nor_does_one_that_is_wrong_only_when_replayed(run, registry, gpu, choices, clock, monkeypatch):
+    plant(monkeypatch, choices[1], right_calls=1)
+    clock.seconds_each = [0.9, 0.1, 0.5]
+    result = run(f"tune {LAYER} --candidates 2")
+    assert result.status == 1 and "in a timed replay, 1 of 1920 elements" in result.err and "[39, 47]" in result.err
+    assert registry.tuned(TASK, gpu.description).choice == choices[0]
+
+
+def test_each_time_comes_with_the_prediction_that_ranked_it(registry, gpu, choices, clock):
+    clock.seconds_each = [0.3, 0.2, 0.5]
+    outcome = tuning.measure(TASK, registry, Timer(clock, max_calls=1), 2)
+    assert list(outcome.predicted_us) == list(outcome.times_us) == choices
+    best = islice(planning.choices(TASK, gpu.description), 4)
+    ranked = [1e6 * planning.predicted_seconds(TASK, gpu.description, choice) for choice in best]
+    assert ranked == sorted(ranked) and 0 < ranked[0] < ranked[-1] and ranked[:2] == [*outcome.predicted_us.values()]
 
 
 def test_with_no_kernels_and_no_compiler_it_says_what_to_build(run, clock, monkeypatch):

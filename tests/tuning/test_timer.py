@@ -2,26 +2,7 @@ import pytest
 import torch
 
 from cute_kernels.tuning.timer import GraphClock, Timer
-
-
-class ScriptedClock:
-    """Reports for each capture the seconds that a test dictates. With `replay` it also runs the work, once."""
-
-    device_name = "scripted"
-
-    def __init__(self, seconds_each, device="cpu", l2_bytes=0, replay=False):
-        self.seconds_each, self.device, self.l2_bytes = seconds_each, torch.device(device), l2_bytes
-        self.captures, self.turns, self._replay = 0, [], replay
-
-    def capture(self, work):
-        if self._replay:
-            work()
-        self.captures += 1
-        return self.captures - 1
-
-    def seconds(self, captured):
-        self.turns.append(captured)
-        return self.seconds_each[captured]
+from tests.tuning.clocks import ScriptedClock
 
 
 def test_calls_rotate_through_more_than_twice_l2_and_times_are_per_call():
@@ -50,6 +31,23 @@ def test_contenders_take_turns_after_a_warm_up_and_an_outlier_does_not_count():
     times = Timer(clock, rounds=3).compare(dict.fromkeys("abc", list), [torch.ones(4)])
     assert clock.turns == [0, 1, 2] * 2 + [0, 1, 2, 1, 2, 0, 2, 0, 1]  # the first six fill three seconds
     assert [time / times["a"] for time in times.values()] == pytest.approx([1, 2, 3])
+
+
+def test_a_race_hands_back_what_the_replays_wrote_for_each_copy_of_the_inputs():
+    timer = Timer(ScriptedClock([1.0], replay=True), max_calls=4)
+    (timing,) = timer.race({"double": lambda inputs: [inputs[0] * 2]}, [torch.ones(2)], spoiled=["double"]).values()
+    assert timing.us == 0.25e6 and [result.tolist() for (result,) in timing.written] == [[2, 2]] * 2
+
+
+def test_work_that_ran_during_capture_and_missed_the_graph_leaves_nan():
+    class Leaky(ScriptedClock):
+        def capture(self, work):
+            work()
+            return super().capture(work)
+
+    contenders = dict.fromkeys("ab", lambda inputs: [inputs[0] * 2])
+    timings = Timer(Leaky([1.0, 1.0]), max_calls=2).race(contenders, [torch.ones(2)], spoiled="a")
+    assert [bool(result.isnan().all()) for name in "ab" for (result,) in timings[name].written] == [1, 1, 0, 0]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -58,6 +58,14 @@ def _candidates(name: str, route: Route, gpu: Gpu, plausible: bool) -> Iterator[
                 yield _Candidate(before + len(route.lowerings) * seconds, name, route, config, splits)
 
 
+def choice_seconds(contraction: Contraction, gpu: Gpu, choice: Choice) -> float:
+    """The time by which `ranked_choices` ranks this one."""
+    route = take_route(PlanBuilder(gpu, 0), contraction, choice.route)
+    lowering, config = route.lowerings[0], Configuration.of(check_choice(route, gpu, choice))
+    seconds = GemmCost(lowering, gpu).seconds(config, Tiling.of(lowering, gpu, config, choice.splits), choice.splits)
+    return _preparing_seconds(route, gpu, config) + len(route.lowerings) * seconds
+
+
 def _preparing_seconds(route: Route, gpu: Gpu, config: Configuration) -> float:
     """Of unfolding, or of the copy that pads channels: to 16 bytes, or in groups to a whole box."""
     if route.unfolded_bytes:

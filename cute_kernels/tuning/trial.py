@@ -1,0 +1,58 @@
+"""Whether a plan computes what torch does."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..problems.tasks import Task
+from .timer import Contender
+from .torch_equivalent import empty_like_task, integer_reference
+
+_FLOAT32_EPILOGUE_ERROR = 2**-16  # relative; both sides approximate functions such as exp and sin
+_BITS = {2: torch.int16, 4: torch.int32}
+
+
+class Trial:
+    """Inputs of -1, 0 and 1, whose products sum exactly in any order, and torch's results for them."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._task, self._device = task, device
+        generator = torch.Generator(device).manual_seed(0)
+        self.inputs = [
+            empty_like_task(task, given, device).random_(-1, 2, generator=generator) for given in task.inputs
+        ]
+        self._expected = integer_reference(task, self.inputs)
+
+    def fault(self, run: Contender) -> str:
+        """Empty if every element is within a rounding of torch's."""
+        # The allocator hands these blocks out next. They might have held another plan's right answer.
+        spoiled = [empty_like_task(self._task, output, self._device).fill_(math.nan) for output in self._task.outputs]
+        del spoiled
+        for result, reference in zip(run(self.inputs), self._expected, strict=True):
+            rounded = reference.to(result.dtype).float()
+            relative = max(torch.finfo(result.dtype).eps, _FLOAT32_EPILOGUE_ERROR)
+            absolute = _FLOAT32_EPILOGUE_ERROR * rounded.nan_to_num(0, 0, 0).abs_().max().item()
+            differs = ~torch.isclose(result.float(), rounded, relative, absolute, equal_nan=True)
+            if differs.any():
+                return _described(differs, result, rounded, "torch's")
+        return ""
+
+
+def replay_fault(written: Iterable[Sequence[Tensor]], direct: Sequence[Tensor]) -> str:
+    """Empty if each timed call wrote the very bits that a direct call gives, as these kernels promise."""
+    for results in written:
+        for result, expected in zip(results, direct, strict=True):
+            differs = result.view(_BITS[result.itemsize]) != expected.view(_BITS[result.itemsize])
+            if differs.any():
+                return f"in a timed replay, {_described(differs, result, expected, 'those of a direct call')}"
+    return ""
+
+
+def _described(differs: Tensor, result: Tensor, expected: Tensor, whose: str) -> str:
+    first = [int(index) for index in torch.unravel_index(differs.flatten().byte().argmax(), differs.shape)]
+    return (
+        f"{int(differs.count_nonzero())} of {result.numel()} elements differ from {whose}; "
+        f"the first, at {first}, is {result[*first].item():g} and not {expected[*first].item():g}"
+    )
