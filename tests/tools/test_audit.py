@@ -1,5 +1,9 @@
+from collections import Counter
+
 import pytest
 
+from cute_kernels.registry import Registry
+from cute_kernels.registry.build import Kernel
 from tools import audit
 from tools.sass import rules
 
@@ -23,6 +27,21 @@ def test_a_table_and_the_exit_status(capsys, monkeypatch):
     assert status_of(*LAYER) == 1
     printed = capsys.readouterr()
     assert "BROKEN" in printed.out and "im2col2d" in printed.err and "registers: 64512" in printed.err
+
+
+def test_only_the_sample_is_compiled(tmp_path, capsys):
+    assert status_of(*LAYER, "--backward", "--sample", "1", "--registry", str(tmp_path)) == 0
+    assert "Audited 1 kernel: 0 faults" in capsys.readouterr().out
+    assert len([*Registry(tmp_path).entries]) == 1 and not [*Registry(tmp_path).requests]
+
+
+def test_a_sample_follows_its_seed_and_is_shared_among_architectures():
+    kernels = [Kernel(number, arch) for arch, count in (("a", 200), ("b", 20), ("c", 2)) for number in range(count)]
+    sample = audit.sample_of(kernels, 12, seed=0)
+    assert Counter(kernel.arch for kernel in sample) == {"a": 5, "b": 5, "c": 2}
+    assert sample == audit.sample_of(kernels[::-1] * 2, 12, seed=0) != audit.sample_of(kernels, 12, seed=1)
+    assert len({*sample} - {*audit.sample_of([*kernels, Kernel("new", "a")], 12, seed=0)}) <= 1
+    assert sorted(audit.sample_of(kernels, 1000, seed=0)) == sorted(kernels)
 
 
 def test_an_unknown_workload(capsys):

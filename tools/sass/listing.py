@@ -1,4 +1,4 @@
-"""nvdisasm's listing of one kernel, as instructions and loops."""
+"""nvdisasm's listing of one kernel, as instructions, loops and paths."""
 
 import importlib.metadata
 import re
@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-_LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
+_LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(@!?\w+)?\s*([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
 _TARGET = re.compile(r"`\((\.L_x_\d+)\)")
 _STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section\s).)*?\.zero\s+(\d+)", re.DOTALL)
 _RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
@@ -18,6 +18,7 @@ _RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
 class Instruction(NamedTuple):
     opcode: str  # with its modifiers, such as UTMALDG.4D.IM2COL
     operands: str
+    guard: str = ""  # such as @!P0
 
     def matches(self, pattern: str) -> bool:
         return re.fullmatch(rf"(?:{pattern})(\..*)?", self.opcode) is not None
@@ -75,6 +76,28 @@ class Listing:
         innermost = (next((loop for loop in self.loops if found in loop), None) for found in self.find(pattern))
         return [loop for loop in dict.fromkeys(innermost) if loop]
 
+    def reached_without(self, pattern: str) -> list[int]:
+        """What some path from the kernel's entry runs before any such instruction. One with a guard may be skipped."""
+        reached, frontier = set(), [0]
+        while frontier:
+            position = frontier.pop()
+            if position not in reached and position < len(self.instructions):
+                instruction = self.instructions[position]
+                if instruction.guard or not instruction.matches(pattern):
+                    reached.add(position)
+                    frontier += self._successors(position)
+        return sorted(reached)
+
+    def _successors(self, position: int) -> list[int]:
+        instruction, labels = self.instructions[position], self._code[1]
+        if instruction.matches("BRXU?|JMXU?"):  # through a table, so to any label
+            return [position + 1, *labels.values()]
+        target = _TARGET.search(instruction.operands)
+        jumps = [labels[target[1]]] if target and not instruction.matches("BSSY") else []  # BSSY only names a place
+        # A branch's other operands are conditions too.
+        leaves = instruction.matches("EXIT|RET") or (instruction.matches("BRA") and target and not target.start())
+        return jumps if leaves and not instruction.guard else [position + 1, *jumps]
+
     def depth(self, loop: range) -> int:
         return sum(loop[0] in other and loop[-1] in other for other in self.loops)
 
@@ -82,11 +105,11 @@ class Listing:
     def _code(self) -> tuple[list[Instruction], dict[str, int]]:
         instructions: list[Instruction] = []
         labels = {}
-        for label, opcode, operands in _LINE.findall(self.text):
+        for label, guard, opcode, operands in _LINE.findall(self.text):
             if label:
                 labels[label] = len(instructions)
             else:
-                instructions.append(Instruction(opcode, operands))
+                instructions.append(Instruction(opcode, operands, guard))
         return instructions, labels
 
     def _attribute(self, name: str) -> int:

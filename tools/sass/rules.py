@@ -20,6 +20,9 @@ LARGE_TILE, LARGE_STEP_INSTRUCTIONS = (128, 256, 64), 58
 _DIVISION = r"MUFU\.RCP\w*|U?I2F(\.\w+)*\.RP|CALL"
 _FRAGMENT_LOAD = "LDSM|LDS"
 _BARRIER_WAIT = r"SYNCS\.PHASECHK"
+_GRID_WAIT, _GRID_RELEASE = "ACQBULK", "PREEXIT"  # griddepcontrol's wait and launch_dependents
+# A generic address may be a global one. A tensor map's prefetch, UTMACCTL, reads only the kernel's parameters.
+_GLOBAL_ACCESS = "LDG|STG|LDGSTS|ATOMG|REDG|LD|ST|ATOM|RED|UTMA(LDG|STG|REDG|PF)|UBLK(CP|RED|PF)"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Compiled:
         """One K step of loads. It lies within the loop over tiles, where a residual's loads are."""
         return max(self.listing.loops_around("UTMALDG"), key=self.listing.depth, default=None)
 
+    def before_the_wait(self, pattern: str) -> list[str]:
+        """The opcodes of such instructions that can run while the previous kernel still does."""
+        early = (self.listing.instructions[position] for position in self.listing.reached_without(_GRID_WAIT))
+        return [instruction.opcode for instruction in early if instruction.matches(pattern)]
+
     def broken_rules(self) -> list[str]:
         faults = [fault for rule in RULES for fault in rule(self)]
         if isinstance(self.spec, GemmSpec):
@@ -61,6 +69,23 @@ def fits_an_sm(kernel: Compiled) -> Iterator[str]:
         yield f"shared memory: {kernel.shared_bytes} bytes, of {kernel.arch.shared_bytes}"
     if _allocation(kernel) > REGISTER_FILE:
         yield f"registers: {_allocation(kernel)} for the CTA, of {REGISTER_FILE}"
+
+
+def loads_are_coherent(kernel: Compiled) -> Iterator[str]:
+    """`ld.global.nc` promises that nothing writes the memory while the kernel runs, and the previous kernel may."""
+    if found := kernel.listing.find(r"LDG\..*CONSTANT"):
+        yield f"non-coherent load: {kernel.listing.instructions[found[0]].opcode}"
+
+
+def waits_before_global_memory(kernel: Compiled) -> Iterator[str]:
+    if found := kernel.before_the_wait(_GLOBAL_ACCESS):
+        yield f"global access before the grid wait: {found[0]}"
+
+
+def waits_before_releasing(kernel: Compiled) -> Iterator[str]:
+    """Or a whole stream of kernels could start early, and fill the SMs with CTAs that only wait."""
+    if kernel.before_the_wait(_GRID_RELEASE):
+        yield "release before the grid wait: its dependents can start before its predecessor ends"
 
 
 def instructions_of_the_spec(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
@@ -125,7 +150,12 @@ def fragments_interleave(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"fragments not interleaved: Loads, MMAs and barrier Waits go {runs}"
 
 
-RULES: tuple[Callable[[Compiled], Iterator[str]], ...] = (no_spills, fits_an_sm)
+RULES: tuple[Callable[[Compiled], Iterator[str]], ...] = (
+    no_spills,
+    fits_an_sm,
+    loads_are_coherent,
+    waits_before_global_memory,
+)
 GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
     instructions_of_the_spec,
     register_split,

@@ -43,6 +43,18 @@ def edited(text, pattern, replacement, count=0):
     return text
 
 
+def written(code):
+    """A listing of instructions with semicolons between. Words in lower case are labels."""
+    names = {name: f".L_x_{number}" for number, name in enumerate(re.findall(r"(\w+):", code))}
+    lines = [
+        f"{names[line[:-1]]}:"
+        if line.endswith(":")
+        else " /*0000*/ " + re.sub("[a-z]+", lambda name: f"`({names[name[0]]})", line) + " ;"
+        for line in re.split("; |(?<=:) ", code)
+    ]
+    return Listing("\n".join(lines))
+
+
 def reassembled(folder, pattern, replacement):
     """WGMMA's PTX with one edit, through the ptxas that Triton brings. The edit may use the address `at`."""
     ptxas = next(file.locate() for file in importlib.metadata.files("triton") if file.name == "ptxas")
@@ -94,6 +106,43 @@ def test_static_shared_memory_counts(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("before", "after", "rules"),
+    [
+        ("", "ld.global.u32 i, [far];", []),
+        ("", "ld.global.nc.u32 i, [far];", ["non-coherent load"]),
+        ("ld.volatile.global.u32 i, [far];", "", ["global access before the grid wait"]),
+        ("st.global.u32 [far], i;", "", ["global access before the grid wait"]),
+        ("red.global.add.u32 [far], i;", "", ["global access before the grid wait"]),
+        ("setp.eq.u32 p, i, 7; @p bra around;", "around:", ["global access before the grid wait"]),
+    ],
+)
+def test_what_may_come_before_and_after_the_grid_wait(tmp_path, before, after, rules):
+    start = ".reg .u32 i; .reg .u64 far; .reg .pred p; ld.volatile.shared.u64 far, [at]; cvt.u32.u64 i, far;"
+    planted = rf"{{ {start} {before} \g<0> {after} st.volatile.shared.u32 [at], i; }}"
+    found = broken(reassembled(tmp_path, r"griddepcontrol\.wait;", planted))
+    assert [rule for rule in found if re.search("coherent|access", rule)] == rules
+
+
+@pytest.mark.parametrize(
+    ("code", "early"),
+    [
+        ("ACQBULK; LDG", False),
+        ("@P0 ACQBULK; LDG", True),
+        ("@P0 BRA there; ACQBULK; there: LDG", True),
+        ("BRA.U UP0, there; LDG; there: ACQBULK", True),
+        ("BRA there; back: LDG; EXIT; there: ACQBULK; BRA back", False),
+        ("BRA there; back: ACQBULK; EXIT; there: LDG; BRA back", True),
+        ("BSSY B0, there; ACQBULK; there: LDG", False),
+        ("@P0 EXIT; LDG", True),
+        ("BRX R2; ACQBULK; there: LDG", True),
+    ],
+)
+def test_paths_decide_what_is_before_the_wait_and_not_addresses(code, early):
+    kernel = Compiled(WGMMA, HOPPER, written(code))
+    assert kernel.before_the_wait("LDG") == ["LDG"] * early
+
+
+@pytest.mark.parametrize(
     ("pattern", "replacement", "rule"),
     [
         (r"\.IM2COL", "", "missing instruction"),
@@ -105,6 +154,7 @@ def test_static_shared_memory_counts(tmp_path):
         (r"(DEALLOC\S*) 0x28", r"\1 0x30", "setmaxnreg"),
         (r"(?s)(REGCOUNT.*?)0x000000a8", r"\g<1>0x000000a0", "setmaxnreg budget"),
         (r"(?s)(REGCOUNT.*?)0x000000a8", r"\g<1>0x000000b0", "registers"),
+        ("ACQBULK", "NOP", "global access before the grid wait"),
         (r"gsb0, 0x1", "gsb0, 0x0", "serialised wgmma"),
         (r".*HGMMA.*\n", r"\g<0>" + " /*0000*/ NOP ;\n" * 10, "long K step"),
     ],
@@ -125,11 +175,7 @@ def test_a_single_buffered_loop_does_not_pass_for_a_double_buffered_one():
 
 
 def test_the_way_back_from_a_barriers_retry_is_no_loop():
-    code = ["top:", "HMMA", "HMMA", "HMMA", "BRA retry", "back:", "HMMA", "BRA top", "retry:", "BRA back"]
-    labels = {"top": ".L_x_0", "back": ".L_x_1", "retry": ".L_x_2"}
-    lines = [f"{labels[line[:-1]]}:" if line[-1] == ":" else f" /*0000*/ {line} ;" for line in code]
-    text = re.sub(r"BRA (\w+)", lambda found: f"BRA `({labels[found[1]]})", "\n".join(lines))
-    assert Listing(text).loops == [range(6)]
+    assert written("top: HMMA; HMMA; HMMA; BRA retry; back: HMMA; BRA top; retry: BRA back").loops == [range(6)]
 
 
 def weight_gradient(*tile, run, **fields):
