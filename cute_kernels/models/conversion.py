@@ -19,6 +19,7 @@ from ..ops import functions
 from ..problems import Problem
 from ..problems.tensor_type import dense_strides
 from ..runtime.cache import plan_key, recall, remember
+from ..tuning.on_demand import can_time
 from .layers import FUNCTION_NAMES, NOT_PLAIN, TorchCall, are_plain, objection, settings
 from .report import Fate, Report, announce
 
@@ -27,17 +28,21 @@ Model = TypeVar("Model", bound=nn.Module)
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def convert(model: Model, *, strict: bool = False, report: Report | None = None, channels_last: bool = True) -> Model:
+def convert(
+    model: Model, *, strict: bool = False, report: Report | None = None, channels_last: bool = True, tune: bool = False
+) -> Model:
     """Makes the model's convolution and linear layers run on these kernels, and returns it. `revert` undoes this.
 
     A call that cannot run, or that tuning measured as slower, stays on torch, or with `strict` raises.
     Convolution weights are stored channels-last, which makes the results so, unless `channels_last` is false.
+    With `tune`, a layer's first call at each shape checks and times its plans beside torch, and stores the outcome.
     """
     revert(model)
     shared = _shared_storages(model)
     for name, module in model.named_modules():
         if isinstance(module, LAYERS):
             module.forward = forward = _ConvertedForward(module, name or type(module).__name__, report, strict)  # type: ignore[method-assign]
+            forward.tune = tune
             weight = module._parameters.get("weight")
             if channels_last and weight is not None and _can_restride(weight, shared):
                 forward.strides = _restride(weight, dense_strides(weight.shape, channels_last=True))
@@ -88,6 +93,8 @@ def _restride(weight: Tensor, strides: tuple[int, ...]) -> tuple[torch.Size, tup
 class _ConvertedForward:
     """An object, not a closure, so that a converted model can be copied and pickled."""
 
+    tune = False  # on the class, for models that were pickled without it
+
     def __init__(self, module: nn.Module, name: str, report: Report | None, strict: bool) -> None:
         self.module, self.name, self.report, self.strict = module, name, report, strict
         self.previous: Callable[..., Any] | None = vars(module).get("forward")
@@ -113,23 +120,23 @@ class _Redirect(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in FUNCTION_NAMES:
             call, layer = TorchCall.of(function, args, kwargs), self._layer
-            problem, reason = _verdict(call)
+            problem, reason = _verdict(call, layer.tune and can_time(call.input.device))
             announce(Fate(layer.name, problem, reason), layer.report, layer.strict)
             if reason is None:
                 function = getattr(functions, call.name)
         return function(*args, **kwargs)
 
 
-def _verdict(call: TorchCall) -> tuple[Problem | None, str | None]:
+def _verdict(call: TorchCall, tune: bool) -> tuple[Problem | None, str | None]:
     """The call's problem, and why it should stay on torch. Kept with the bound plans, which tuning clears."""
     if not are_plain(*call.tensors):
         return None, NOT_PLAIN
-    key = plan_key((call.name, repr(call.geometry), settings(call.input)), call.tensors)
+    key = plan_key((call.name, repr(call.geometry), settings(call.input), tune), call.tensors)
     verdict = recall(key)
     if verdict is None:
         try:
             problem = call.eager_problem()
-            verdict = problem, objection(problem, call.input.device)
+            verdict = problem, objection(problem, call.input.device, tune)
         except UnsupportedProblem as error:
             verdict = None, str(error)
         remember(key, verdict)

@@ -18,6 +18,8 @@ from ..problems.tensor_type import DTYPE_BYTES
 from ..registry import Registry
 from ..runtime.active import active_driver
 from ..runtime.binding import dtype_name
+from ..tuning.on_demand import known_fault, tune_once
+from ..tuning.torch_equivalent import ProductTask
 
 _CONVOLUTIONS = [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 # Each of torch's functions has a namesake here that takes the same arguments.
@@ -106,16 +108,23 @@ def are_plain(*tensors: Any) -> bool:
     return not torch._C._are_functorch_transforms_active()
 
 
-def slower_than_torch(problem: Problem, device: torch.device) -> str | None:
-    """The measurement, if tuning found that torch runs this problem faster on such a device."""
+def slower_than_torch(layer: Problem | ProductTask, device: torch.device, tune: bool = False) -> str | None:
+    """What tuning found, if torch runs this faster on such a device, or if no plan was right.
+
+    With `tune`, a layer that is not tuned yet is tuned now, unless a graph is being captured.
+    """
     if device.type == "meta":
         return None
-    tuned = Registry.default().tuned(Forward(problem), active_driver().describe(device))
+    task = Forward(layer) if isinstance(layer, Problem) else layer
+    registry, gpu = Registry.default(), active_driver().describe(device)
+    if tune:
+        tune_once(task, gpu, registry, device)
+    tuned = registry.tuned(task, gpu)
     if tuned is None or tuned.ours_us <= tuned.torch_us:
-        return None
+        return known_fault(task, gpu, registry)
     return f"tuning measured {tuned.ours_us:.1f} us against torch's {tuned.torch_us:.1f} us"
 
 
-def objection(problem: Problem, device: torch.device) -> str | None:
+def objection(problem: Problem, device: torch.device, tune: bool = False) -> str | None:
     """Why the problem should stay on torch, if it should."""
-    return refusal(problem, device) or slower_than_torch(problem, device)
+    return refusal(problem, device) or slower_than_torch(problem, device, tune)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..architectures import Gpu
 from ..planning.plans import Choice
@@ -14,6 +14,8 @@ from . import files
 from .files import State, Unusable
 
 _DIGITS = 32
+
+_held: dict[Path, Any] = {}  # records, by the paths that they could not be written to
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Records(Generic[R]):
 
     def get(self, task: Task, gpu: Gpu) -> R | None:
         path = self._path(task, gpu)
-        found = self._read(path) if os.path.exists(path) else None
+        found = _held.get(path) or (self._read(path) if os.path.exists(path) else None)
         return None if isinstance(found, Unusable) else found
 
     def put(self, record: R) -> None:
@@ -69,6 +71,11 @@ class Records(Generic[R]):
                 files.write_bytes(private / path.name, files.encode_document({"record": to_json(record)}))
                 self._folder.mkdir(exist_ok=True)
                 (private / path.name).replace(path)
+        _held.pop(path, None)
+
+    def hold(self, record: R) -> None:
+        """Has `get` find a record that `put` could not write, for as long as this process lives."""
+        _held[self._path(record.task, record.gpu)] = record
 
     def scan(self) -> Iterator[tuple[Path, R | Unusable]]:
         for path in sorted(self._folder.glob("[0-9a-f]" * _DIGITS + ".json")):

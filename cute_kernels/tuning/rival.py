@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..problems import LinearProblem
 from ..problems.tasks import Forward
@@ -29,6 +28,8 @@ def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
 
     def arguments(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [product(task.problem, tensors[0], tensors[1]), *tensors[2:]]
+
+    from torch.fx.experimental.proxy_tensor import make_fx  # brings sympy, which a converted model does without
 
     examples = arguments(inputs)
     graph = make_fx(pointwise, tracing_mode="fake")(*examples)

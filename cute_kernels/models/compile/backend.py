@@ -28,10 +28,10 @@ from .rewrite import Rewriter, channel_shape
 def compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The backend. The options `report` and `strict` are ours; `mode` and the other options are Inductor's."""
+    """The backend. The options `report`, `strict` and `tune` are ours; `mode` and the others are Inductor's."""
     options = dict(options or {})
     report, strict = options.pop("report", None), options.pop("strict", False)
-    fuse(module, report, strict)
+    fuse(module, report, strict, options.pop("tune", False))
     if any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in inputs):
         return module.forward  # only shapes are wanted, as by `record`
     if mode is not None:
@@ -41,7 +41,7 @@ def compile_graph(
     return compile_fx(module, list(inputs), config_patches=options)  # type: ignore[return-value]
 
 
-def fuse(module: GraphModule, report: Report | None = None, strict: bool = False) -> None:
+def fuse(module: GraphModule, report: Report | None = None, strict: bool = False, tune: bool = False) -> None:
     """Rewrites the graph, and those nested in it (checkpointed blocks, branches), in place."""
     for part in module.modules():
         if not isinstance(part, GraphModule):
@@ -52,7 +52,7 @@ def fuse(module: GraphModule, report: Report | None = None, strict: bool = False
         dataflow = Dataflow(part.graph)
         rewriter = Rewriter(part.graph, dataflow)
         for product in products:
-            fate, chain = _decide(product, dataflow)
+            fate, chain = _decide(product, dataflow, tune)
             announce(fate, report, strict)
             if chain is not None and fate.problem is not None:
                 rewriter.replace(chain, fate.problem)
@@ -60,7 +60,7 @@ def fuse(module: GraphModule, report: Report | None = None, strict: bool = False
         part.recompile()
 
 
-def _decide(product: Node, dataflow: Dataflow) -> tuple[Fate, Chain | None]:
+def _decide(product: Node, dataflow: Dataflow, tune: bool) -> tuple[Fate, Chain | None]:
     """Takes the longest chain that can run. With dynamic shapes, the sizes of the first call decide."""
     layer = _layer_name(product)
     try:
@@ -77,7 +77,7 @@ def _decide(product: Node, dataflow: Dataflow) -> tuple[Fate, Chain | None]:
             problem = replace(bare, epilogue=chain.epilogue, operands=operands)
         if refusal(problem, device) is None:
             break
-    if reason := slower_than_torch(problem, device):
+    if reason := slower_than_torch(problem, device, tune):
         return Fate(layer, problem, reason), None
     return Fate(layer, problem, fused=chain.fused), chain
 
