@@ -1,5 +1,7 @@
 """The state of mbarriers, named barriers and the cluster barrier."""
 
+import numpy as np
+
 from .clocks import acquire, known_to_all, release
 from .errors import IllegalOperation
 from .threads import WARP
@@ -73,7 +75,10 @@ class Mbarrier:
 
 
 class NamedBarrier:
-    """One use of one of a CTA's sixteen barriers, from the first arrival to the last."""
+    """One use of one of a CTA's sixteen barriers, from the first arrival to the last.
+
+    The hardware only counts warps, so an arrival that may overtake any of the previous use's would join that use.
+    """
 
     def __init__(self, cta, number, threads):
         if not 0 <= number < 16 or (threads is not None and (threads % WARP or not threads)):
@@ -82,6 +87,7 @@ class NamedBarrier:
         self.threads = threads  # None: all that have not exited
         self.arrived = 0
         self._clock, self._waiting = cta.cluster.clocks.blank(), []
+        self._arrived_at = cta.cluster.clocks.blank()
 
     def __str__(self):
         return (
@@ -92,6 +98,12 @@ class NamedBarrier:
         self.arrived += WARP * lanes.warp_count
         if threads != self.threads or self.arrived > (threads or self.arrived):
             raise IllegalOperation(f"{self}, counting these, which expect {threads or 'all'}")
+        previous = self.cta.last_barrier_uses.get(self.number)
+        if previous and np.count_nonzero(previous._arrived_at > known_to_all(team, lanes)):
+            raise IllegalOperation(
+                f"{self}, and nothing puts these after its use by {previous.threads or 'all'} threads"
+            )
+        self._arrived_at[team.agents[lanes.rows]] = self.cta.cluster.clocks.tick(team, lanes)
         release(team, lanes, self._clock)
         if wait:
             team.held |= lanes.warp_bits
@@ -100,7 +112,7 @@ class NamedBarrier:
 
     def open_if_complete(self):
         if self.arrived == (self.threads or WARP * self.cta.living_warps()):
-            del self.cta.named_barriers[self.number]
+            self.cta.last_barrier_uses[self.number] = self.cta.named_barriers.pop(self.number)
             for team, lanes in self._waiting:
                 team.held &= ~lanes.warp_bits
                 acquire(team, lanes, self._clock)

@@ -1,17 +1,17 @@
 """Runs the CTAs that exist at one time: a cluster, or a batch of independent CTAs stepped as one."""
 
 from functools import partial
+from math import prod
 
 import numpy as np
 
 from .barriers import ClusterBarrier
 from .clocks import Clocks, known_to_all
 from .errors import Deadlock, IllegalOperation, MissingGridWait, PrematureExit, UnsupportedInstruction
-from .shared_memory import SHARED_START, SharedMemory
+from .shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, SharedMemory
 from .threads import WARP, WARPGROUP, Team
 from .values import collapsed
 
-RANK_SHIFT = 24  # a shared::cluster address holds the CTA's rank plus one above this bit; zero there means "mine"
 _LONGEST_TURN = 400  # blocks
 _MOST_BLOCKS = 20_000_000  # a cluster that runs more is taken to be in an endless loop
 _EARLY_COMPLETIONS = 0.1  # the chance in each round that a load lands before every thread is waiting
@@ -26,9 +26,10 @@ class Cta:
         self.cluster, self.rank, self.indices, self.copies = cluster, rank, indices, len(indices)
         self.first_warp = rank * threads // WARP
         self.shared = SharedMemory(
-            launch.shared_bytes, self.copies, launch.program.narrowest_shared_store, cluster.clocks
+            rank, launch.shared_bytes, self.copies, launch.program.narrowest_shared_store, cluster.clocks
         )
         self.mbarriers, self.named_barriers = {}, {}
+        self.last_barrier_uses = {}  # by number: the last use of a named barrier that ended
         self.spare_registers = 0
         self.obligations = {}  # agent -> the time that some warp must know of before the CTA exits
         self.exited = False
@@ -41,22 +42,21 @@ class Cta:
     def living_warps(self):
         return sum(team.alive.warp_count for team in self.teams if team.alive)
 
-    def mbarrier(self, team, lanes, address):
-        """The mbarrier at a shared::cluster address."""
-        cta, address = self.resolve(address)
-        if cta.exited:
-            raise PrematureExit(f"CTA {cta.indices[0]} has exited, and its peer still signals it")
-        if address not in cta.mbarriers:
-            raise IllegalOperation(f"CTA {cta.indices[0]} has no mbarrier at shared byte {address - SHARED_START}")
-        barrier = cta.mbarriers[address]
+    def mbarrier(self, team, lanes, offset):
+        """One of this CTA's mbarriers, for lanes that may be a peer's."""
+        if self.exited:
+            raise PrematureExit(f"CTA {self.indices[0]} has exited, and its peer still signals it")
+        if offset not in self.mbarriers:
+            raise IllegalOperation(f"CTA {self.indices[0]} has no mbarrier at shared byte {offset - SHARED_START}")
+        barrier = self.mbarriers[offset]
         barrier.check_initialised(team, lanes)
         return barrier
 
-    def resolve(self, address):
-        rank, address = divmod(address, 1 << RANK_SHIFT)
-        if rank > len(self.cluster.ctas):
-            raise IllegalOperation(f"the cluster has no CTA of rank {rank - 1}")
-        return self.cluster.ctas[rank - 1] if rank else self, address
+    def resolve(self, address, may_be_remote):
+        """The CTA that a shared address names, and the offset in its memory."""
+        if may_be_remote:
+            return self.cluster.cta(address >> RANK_SHIFT), address & OFFSET_MASK
+        return self, self.shared.offset(address)
 
     def note_visit(self, team, lanes):
         """Lanes of a peer are about to touch this CTA, which must not exit until it knows that they have."""
@@ -80,29 +80,37 @@ class Cta:
                     raise PrematureExit(f"CTA {self.indices[0]} exits while {name} may still use its shared memory")
 
     def _special_register(self, lanes, name):
-        geometry = self.cluster.launch.geometry
-        stem, _, axis = name[1:].partition(".")
-        if axis in ("y", "z"):
-            return int(stem in ("ntid", "nctaid", "nclusterid", "cluster_nctaid"))
+        launch, geometry = self.cluster.launch, self.cluster.launch.geometry
+        stem, _, letter = name[1:].partition(".")
+        axis = "xyz".index(letter or "x")
+        clusters = [ctas // size for ctas, size in zip(launch.grid_shape, launch.cluster_shape)]
+        within = _coordinate(self.rank, launch.cluster_shape, axis)
         if stem in ("ctaid", "clusterid"):
-            index = collapsed(np.array(self.indices, np.uint32)[lanes // geometry.threads])
-            return index if stem == "ctaid" else index // geometry.cluster
+            number = collapsed(np.array(self.indices, np.uint32)[lanes // geometry.threads]) // geometry.cluster
+            place = _coordinate(number, clusters, axis)
+            return place * launch.cluster_shape[axis] + within if stem == "ctaid" else place
+        if axis and stem in ("tid", "ntid"):
+            return int(stem == "ntid")
         if stem in ("tid", "warpid", "laneid"):
             thread = lanes % geometry.threads
             return thread if stem == "tid" else thread // WARP if stem == "warpid" else thread % WARP
         uniform = {
             "ntid": geometry.threads,
-            "nctaid": geometry.grid,
-            "nclusterid": geometry.grid // geometry.cluster,
-            "cluster_ctaid": self.rank,
+            "nctaid": launch.grid_shape[axis],
+            "nclusterid": clusters[axis],
+            "cluster_ctaid": within,
             "cluster_ctarank": self.rank,
-            "cluster_nctaid": geometry.cluster,
+            "cluster_nctaid": launch.cluster_shape[axis],
             "cluster_nctarank": geometry.cluster,
             "dynamic_smem_size": geometry.shared_bytes,
         }
         if stem not in uniform:
             raise UnsupportedInstruction(f"unknown special register {name}")
         return uniform[stem]
+
+
+def _coordinate(number, shape, axis):
+    return number // prod(shape[:axis]) % shape[axis]
 
 
 class Cluster:
@@ -114,6 +122,11 @@ class Cluster:
         self.ctas = [Cta(self, rank, group) for rank, group in enumerate(groups)]
         self.teams = [team for cta in self.ctas for team in cta.teams]
         self.barrier = ClusterBarrier(self)
+
+    def cta(self, rank):
+        if rank >= len(self.ctas):
+            raise IllegalOperation(f"the cluster has no CTA of rank {rank}")
+        return self.ctas[rank]
 
     def check_global_access(self, team, lanes):
         if self.launch.geometry.dependent and not known_to_all(team, lanes)[self.clocks.previous_grid]:

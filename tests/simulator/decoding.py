@@ -47,8 +47,9 @@ def instruction(*names, types=None, modifiers=""):
 class RegisterFile:
     """Numbers the registers. Immediates and special registers get slots too, so that every operand is `r[slot]`."""
 
-    def __init__(self, symbols):
-        self.symbols = symbols  # variable -> address in its state space
+    def __init__(self, symbols, shared_symbols):
+        self.symbols, self._shared_symbols = symbols, shared_symbols  # variable -> address in its state space
+        self.shared_addresses = set()  # the slots to which each CTA adds its rank
         self.initial = []
         self.bits = []
         self.special = {}
@@ -70,7 +71,10 @@ class RegisterFile:
             return self.special.setdefault(name, self.slot(name, 32, None))
         base, _, offset = name.partition("+")
         value = self.symbols[base] + int(offset or "0", 0) if base in self.symbols else literal(name, kind)
-        return self.slot((value, BITS[kind]), BITS[kind], value)
+        slot = self.slot((value, BITS[kind], base in self._shared_symbols), BITS[kind], value)
+        if base in self._shared_symbols:
+            self.shared_addresses.add(slot)
+        return slot
 
 
 class Instruction:

@@ -66,4 +66,4 @@ class RegisterBudget(SimulationError):
 
 
 class MissingGridWait(SimulationError):
-    """A dependent launch touches global memory before griddepcontrol.wait."""
+    """A dependent launch touches global memory before griddepcontrol.wait, or in a way that may pass it."""

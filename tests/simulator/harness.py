@@ -3,14 +3,17 @@
 import ctypes
 import re
 import struct
+from math import prod
 
 import numpy as np
 import torch
 
-from cute_kernels.runtime.driver import TENSOR_MAP_BYTES, Geometry
+from cute_kernels.runtime.driver import TENSOR_MAP_BYTES
+
+from .launch import ShapedGeometry
 
 
-def launch(gpu, ptx, arguments, *, grid=1, threads=32, cluster=1, shared_bytes=0, dependent=False):
+def launch(gpu, ptx, arguments, **shape):
     """An argument is a tensor, an int, a float32, or a pair of a tensor map and its tensor."""
     storage = np.zeros((len(arguments) + 1) * TENSOR_MAP_BYTES, np.uint8)
     first = storage.ctypes.data + -storage.ctypes.data % TENSOR_MAP_BYTES
@@ -25,10 +28,17 @@ def launch(gpu, ptx, arguments, *, grid=1, threads=32, cluster=1, shared_bytes=0
             ctypes.memmove(slot, struct.pack("q", argument.data_ptr()), 8)
         else:
             ctypes.memmove(slot, struct.pack("f4x" if isinstance(argument, float) else "q", argument), 8)
+    return launch_packed(gpu, ptx, re.search(r"\.entry\s+(\w+)", ptx)[1], slots, tensors, **shape)
+
+
+def launch_packed(gpu, ptx, symbol, slots, tensors, *, grid=1, threads=32, cluster=1, shared_bytes=0, dependent=False):
+    """`slots` are the parameters' addresses. The grid and the cluster are counts, or have three axes."""
+    grid, cluster = ((shape, 1, 1) if isinstance(shape, int) else tuple(shape) for shape in (grid, cluster))
+    geometry = ShapedGeometry(
+        prod(grid), threads, prod(cluster), shared_bytes, dependent, grid_shape=grid, cluster_shape=cluster
+    )
     pointers = (ctypes.c_void_p * len(slots))(*slots)
-    kernel = gpu.load(re.search(r"\.entry\s+(\w+)", ptx)[1], b"", ptx, shared_bytes)
-    geometry = Geometry(grid, threads, cluster, shared_bytes, dependent)
-    gpu.launch(kernel, geometry, ctypes.addressof(pointers), 0, tensors)
+    gpu.launch(gpu.load(symbol, b"", ptx, shared_bytes), geometry, ctypes.addressof(pointers), 0, tensors)
     return gpu.launches[-1]
 
 

@@ -17,6 +17,14 @@ from .threads import WARP
 _BATCH_THREADS = 8192  # enough to hide the cost of a numpy call, few enough to stay in cache
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShapedGeometry(Geometry):
+    """For other people's kernels, whose grids and clusters have three axes. CTAs are numbered cluster by cluster."""
+
+    grid_shape: tuple[int, int, int]
+    cluster_shape: tuple[int, int, int]
+
+
 @dataclass
 class LaunchRecord:
     """Counts cover the CTAs that ran."""
@@ -34,7 +42,9 @@ class LaunchRecord:
 
 class Launch:
     def __init__(self, program, geometry, parameters, tensors, random):
-        _check_geometry(program, geometry)
+        self.grid_shape = getattr(geometry, "grid_shape", (geometry.grid, 1, 1))
+        self.cluster_shape = getattr(geometry, "cluster_shape", (geometry.cluster, 1, 1))
+        _check_geometry(program, geometry, self.grid_shape, self.cluster_shape)
         self.program, self.geometry, self.random = program, geometry, random
         self.cooperative = program.cooperative or geometry.cluster > 1
         self.shared_bytes = program.static_shared_bytes + geometry.shared_bytes
@@ -63,17 +73,18 @@ class Launch:
         return self.record
 
 
-def _check_geometry(program, geometry):
+def _check_geometry(program, geometry, grid, cluster):
     required = {name: prod(values) for name, values in program.directives.items()}
+    required_cluster = (*program.directives.get("reqnctapercluster", cluster), 1, 1)[:3]
     rules = {
-        "the grid must have 1 to 2^31 - 1 CTAs": 0 < geometry.grid < 2**31,
+        "the grid must have 1 to 2^31 - 1 CTAs along x": 0 < grid[0] < 2**31,
+        "the grid must have 1 to 65535 CTAs along y and z": all(0 < ctas < 2**16 for ctas in grid[1:]),
         "a CTA must have 1 to 32 whole warps": 0 < geometry.threads <= 1024 and geometry.threads % WARP == 0,
         "a cluster must have 1 to 8 CTAs": 0 < geometry.cluster <= 8,
-        "the grid must be whole clusters": geometry.grid % max(geometry.cluster, 1) == 0,
+        "the grid must be whole clusters": all(ctas % max(size, 1) == 0 for ctas, size in zip(grid, cluster)),
         "the threads must match .reqntid": geometry.threads == required.get("reqntid", geometry.threads),
         "the threads must not pass .maxntid": geometry.threads <= required.get("maxntid", 1024),
-        "the cluster must match .reqnctapercluster": geometry.cluster
-        == required.get("reqnctapercluster", geometry.cluster),
+        "the cluster must match .reqnctapercluster": cluster == required_cluster,
     }
     for rule, holds in rules.items():
         if not holds:

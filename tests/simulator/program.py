@@ -45,7 +45,8 @@ class Program:
     def __init__(self, ptx, symbol):
         entry = parse_entry(ptx, symbol)
         self.symbol, self.target, self.directives = symbol, entry.target, entry.directives
-        self.registers = RegisterFile(self._place_variables(entry.variables))
+        shared = {variable.name for variable in entry.variables if variable.space == "shared"}
+        self.registers = RegisterFile(self._place_variables(entry.variables), shared)
         self.instructions = [Instruction(statement, self.registers) for statement in entry.statements]
         self.blocks = _in_convergent_order(self._build_blocks())
         _find_live_registers(self.blocks)

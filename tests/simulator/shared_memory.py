@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .clocks import NEVER, known_to_all
-from .errors import Misaligned, MissingProxyFence, OutOfBounds, OverwrittenInUse, ReadBeforeWait
+from .errors import IllegalOperation, Misaligned, MissingProxyFence, OutOfBounds, OverwrittenInUse, ReadBeforeWait
 from .threads import WARP
 from .values import UNIT
 
 SHARED_START = 1024  # the system keeps the first KiB
+RANK_SHIFT = 24  # every shared address holds its CTA's rank in the cluster from this bit up
+OFFSET_MASK = (1 << RANK_SHIFT) - 1
+MBARRIER_BYTES = 8
 CHUNK = 16  # the bytes that TMA and wgmma move as one, and that a swizzle permutes
 _BANK_ROW = 128
 
@@ -22,7 +25,7 @@ def swizzled(address, span):
 class Footprint(NamedTuple):
     start: int
     stop: int
-    units: np.ndarray  # address // size, for each lane
+    units: np.ndarray  # offset // size, for each lane
     bank_conflicts: int
 
 
@@ -32,7 +35,7 @@ def _footprint(address_bytes, size, lanes):
     if (crooked := addresses[addresses % size != 0]).size:
         raise Misaligned(f"shared address {crooked[0]:#x} is not a multiple of {size}")
     conflicts = _bank_conflicts(addresses, size, lanes)
-    return Footprint(int(addresses.min()), int(addresses.max()) + size, addresses // size, conflicts)
+    return Footprint(int(addresses.min()), int(addresses.max()) + size, (addresses & OFFSET_MASK) // size, conflicts)
 
 
 def _bank_conflicts(addresses, size, lanes):
@@ -44,15 +47,19 @@ def _bank_conflicts(addresses, size, lanes):
     return int(np.maximum(per_bank.reshape(-1, banks).max(axis=1) - 1, 0).sum())
 
 
+def _covering(extent, start, stop):
+    return range(min(start, extent.start), max(stop, extent.stop)) if extent else range(start, stop)
+
+
 class SharedMemory:
     """For a batch, `copies` memories lie end to end.
 
     Ordinary accesses are recorded by granule, the width of the program's narrowest store, and those of TMA and wgmma
-    by chunk. Each record is an agent and a time: see clocks.py.
+    by chunk. Each record is an agent and a time: see clocks.py. Addresses hold the rank; `start` and `stop` do not.
     """
 
-    def __init__(self, size, copies, granule, clocks):
-        self.stop = SHARED_START + size
+    def __init__(self, rank, size, copies, granule, clocks):
+        self.rank, self.base, self.stop = rank, rank << RANK_SHIFT, SHARED_START + size
         self.pitch = -(-self.stop // _BANK_ROW) * _BANK_ROW
         self.bytes = np.full(self.pitch * copies, 0xFF, np.uint8)  # NaN in every float format
         self.chunks = self.bytes.view(UNIT[CHUNK])
@@ -63,6 +70,17 @@ class SharedMemory:
         self.copies_under_way = 0  # cp.async instructions between `reserve` and `fill`
         self._loader = self._loaded_at = None
         self._asynchronously_read_at = {}  # by agent
+        self._in_mbarrier = np.zeros(self.pitch, bool)
+        self._mbarriers = range(0)  # covers every mbarrier so far
+
+    def offset(self, address):
+        """For an instruction that reaches only this CTA's memory."""
+        if address >> RANK_SHIFT != self.rank:
+            raise IllegalOperation(
+                f"shared address {address:#x} has rank {address >> RANK_SHIFT} from bit {RANK_SHIFT}, "
+                f"and this instruction reaches only the CTA of rank {self.rank}"
+            )
+        return address & OFFSET_MASK
 
     def check_range(self, start, stop):
         if start < SHARED_START or stop > self.stop:
@@ -70,6 +88,33 @@ class SharedMemory:
                 f"shared bytes {start - SHARED_START} to {stop - SHARED_START} are not within the CTA's "
                 f"{self.stop - SHARED_START}"
             )
+
+    # An mbarrier owns its bytes from mbarrier.init to mbarrier.inval
+
+    def place_mbarrier(self, team, lanes, start):
+        stop, known = start + MBARRIER_BYTES, known_to_all(team, lanes)
+        self.check_range(start, stop)
+        if start % MBARRIER_BYTES:
+            raise Misaligned(f"an mbarrier at {start:#x} is not on a multiple of {MBARRIER_BYTES}")
+        units = np.full(lanes.count, start // MBARRIER_BYTES)
+        self._check_writes(team, lanes, units, MBARRIER_BYTES, known, OverwrittenInUse)
+        self._check_reads(team, lanes, units, MBARRIER_BYTES, known)
+        self._in_mbarrier[start:stop] = True
+        self._mbarriers = _covering(self._mbarriers, start, stop)
+
+    def remove_mbarrier(self, team, lanes, address):
+        """Counts as a store, so that the next use of the bytes must be ordered after it."""
+        start = self.offset(address)
+        self._in_mbarrier[start : start + MBARRIER_BYTES] = False
+        poison = np.full(lanes.count, -1).view(UNIT[MBARRIER_BYTES])
+        self.store(team, lanes, np.full(lanes.count, address, np.uint32), poison, "mbarrier.inval")
+
+    def _check_mbarriers(self, units, size, start, stop):
+        if start < self._mbarriers.stop and self._mbarriers.start < stop:
+            touched = self._in_mbarrier.view(UNIT[size])[units].view(bool)
+            if touched.any():
+                byte = np.arange(self.pitch).reshape(-1, size)[units].ravel()[touched.argmax()] - SHARED_START
+                raise IllegalOperation(f"shared byte {byte} is used for data, and belongs to a live mbarrier")
 
     # Ordinary accesses
 
@@ -110,15 +155,16 @@ class SharedMemory:
 
     def _locate(self, team, lanes, addresses, size, opcode):
         start, stop, units, conflicts = _footprint(addresses.tobytes(), size, lanes)
+        start, stop = self.offset(start), stop - self.base
         self.check_range(start, stop)
+        self._check_mbarriers(units, size, start, stop)
         team.launch.record.bank_conflicts[opcode] += conflicts
         team.unfenced |= lanes.mask
         if not self._ordinary:
             granules = len(self.bytes) // self.granule
             self._writer, self._written_at = np.zeros(granules, np.uint8), np.zeros(granules, np.int32)
             self._read_at = np.zeros((self.clocks.warps, granules), np.int32)
-            self._ordinary = range(start, stop)
-        self._ordinary = range(min(start, self._ordinary.start), max(stop, self._ordinary.stop))
+        self._ordinary = _covering(self._ordinary, start, stop)
         if team.cta_of_lane is None:
             return units
         return units + lanes.pick(team.cta_of_lane, 64) * (self.pitch // size)
@@ -161,6 +207,7 @@ class SharedMemory:
     def begin_asynchronous_read(self, chunks, start, stop, known, agent, time):
         """`chunks` is a slice or an array within bytes `start` to `stop`. The read ends at `agent`'s `time`."""
         self.check_range(start, stop)
+        self._check_mbarriers(chunks, CHUNK, start, stop)
         self._check_loads(chunks, known, ReadBeforeWait)
         if start < self._ordinary.stop and self._ordinary.start < stop:
             self._check_fenced_writes(chunks, known, ReadBeforeWait)
@@ -171,6 +218,7 @@ class SharedMemory:
     def begin_asynchronous_write(self, start, stop, known, agent):
         self.check_range(start, stop)
         chunks = slice(start // CHUNK, stop // CHUNK)
+        self._check_mbarriers(chunks, CHUNK, start, stop)
         if self._loader is None:
             self._loader, self._loaded_at = np.zeros(len(self.chunks), np.intp), np.zeros(len(self.chunks), np.int32)
         self._check_loads(chunks, known, OverwrittenInUse)

@@ -16,6 +16,7 @@ from . import (
 )
 from .harness import kernel, launch, wait
 
+SEEDS = range(12)
 OWN_WORD = "mad.lo.u32 %r0, %t, 4, %s;"
 OTHER_WARPS_WORD = "xor.b32 %r1, %r0, 128;"
 FIRST_THREAD = "setp.eq.u32 %p0, %t, 0;"
@@ -33,10 +34,24 @@ WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
 PEER = "mov.u32 %r3, %cluster_ctarank; xor.b32 %r3, %r3, 1; mapa.shared::cluster.u32 %r3, %s, %r3;"
 SIGNAL_PEER = f"{PEER} @%p0 mbarrier.arrive.shared::cluster.b64 _, [%r3+4096];"
 INITIALISED_FOR_PEER = f"{INITIALISE} fence.mbarrier_init.release.cluster; {CLUSTER_BARRIER}"
+INVALIDATE = "@%p0 mbarrier.inval.shared.b64 [%s+8];"
+RANKLESS = "mov.b32 %r9, %s; and.b32 %s, %s, 0xFFFFFF;"
+WITH_RANK = "mov.b32 %s, %r9;"
 
 
 def hazard(before, cure, after, error, **geometry):
-    return before, cure, after, error, {"threads": 64, "grid": 4, "shared_bytes": 4104, **geometry}
+    return before, cure, after, error, {"threads": 64, "grid": 2, "shared_bytes": 4104, **geometry}
+
+
+def over_an_mbarrier(access):
+    before = f"{INITIALISE} @%p0 mbarrier.init.shared.b64 [%s+8], 1;"
+    return hazard(before, INVALIDATE, f"fence.proxy.async; bar.sync 0; {access}", IllegalOperation, threads=128)
+
+
+def without_the_rank(access, error=IllegalOperation):
+    """In the CTA of rank 1, the masked address is one of the other CTA."""
+    before = f"{INITIALISED_FOR_PEER} {RANKLESS}"
+    return hazard(before, WITH_RANK, f"{access} {CLUSTER_BARRIER}", error, cluster=2)
 
 
 HAZARDS = {
@@ -104,21 +119,97 @@ HAZARDS = {
     "access before the previous grid ends": hazard(
         "", "griddepcontrol.wait;", "ld.global.b32 %r2, [%data];", MissingGridWait, dependent=True
     ),
+    "TMA load over an mbarrier": over_an_mbarrier(LOAD + wait("%s+4096", 0)),
+    "TMA store of an mbarrier": over_an_mbarrier(f"{STORE} cp.async.bulk.wait_group.read 0;"),
+    "wgmma of an mbarrier": over_an_mbarrier(WGMMA + WGMMA_WAIT),
+    "write over an mbarrier": over_an_mbarrier(WRITE),
+    "read of an mbarrier": over_an_mbarrier(READ),
+    "mbarrier under a TMA load": hazard(
+        f"{INITIALISE} bar.sync 0; {LOAD}",
+        wait("%s+4096", 0),
+        "@%p0 mbarrier.init.shared.b64 [%s+8], 1;" + wait("%s+4096", 0),
+        OverwrittenInUse,
+    ),
+    "mbarrier over another warp's read": hazard(
+        FIRST_THREAD + READ, "bar.sync 0;", "@%p0 mbarrier.init.shared.b64 [%s+8], 1;", OverwrittenInUse
+    ),
+    "write that may precede mbarrier.inval": hazard(
+        f"{FIRST_THREAD} @%p0 mbarrier.init.shared.b64 [%s+8], 1; bar.sync 0; {INVALIDATE}",
+        "bar.sync 0;",
+        "setp.eq.u32 %p1, %t, 128; @%p1 st.shared.b32 [%s+8], 0;",
+        (IllegalOperation, OverwrittenInUse),
+        threads=256,
+    ),
+    "read without the rank": without_the_rank("ld.shared.b32 %r2, [%s];"),
+    "ldmatrix without the rank": without_the_rank("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r2}, [%s];"),
+    "wait without the rank": without_the_rank(wait("%s+4096", 1)),
+    "arrival without the rank": without_the_rank("@%p0 mbarrier.arrive.shared.b64 _, [%s+4096];"),
+    "TMA store without the rank": without_the_rank(f"{STORE} cp.async.bulk.wait_group.read 0;"),
+    "TMA load without the rank": without_the_rank(
+        f"{EXPECT.replace('%s', '%r9')} @%p0 {BULK_LOAD} [%s], [%data], 256, [%r9+4096]; {wait('%r9+4096', 0)}"
+    ),
+    "cluster-wide arrival without the rank": without_the_rank(
+        f"@%p0 mbarrier.arrive.shared::cluster.b64 _, [%s+4096]; {wait('%r9+4096', 0)}", (IllegalOperation, Deadlock)
+    ),
+    "one barrier with two thread counts": hazard(
+        "setp.lt.u32 %p1, %t, 128; @%p1 bar.sync 1, 128;",
+        "bar.sync 0;",
+        "@!%p1 bar.sync 1, 256;",
+        IllegalOperation,
+        threads=384,
+    ),
+    "one barrier for two warpgroups": hazard(
+        "setp.lt.u32 %p1, %t, 128; @%p1 bar.sync 1, 128;",
+        "bar.sync 0;",
+        "@!%p1 bar.sync 1, 128;",
+        IllegalOperation,
+        threads=256,
+    ),
 }
 
 
-@pytest.mark.parametrize("name", HAZARDS)
-@pytest.mark.parametrize("seed", range(3))
-def test_a_hazard_is_reported_and_its_cure_accepted(name, seed):
-    before, cure, after, error, geometry = HAZARDS[name]
+def run(body, seed=0, **geometry):
     with simulated_gpu(seed=seed) as gpu:
+        launch(gpu, kernel(OWN_WORD + OTHER_WARPS_WORD + body, "data"), [torch.zeros(64)], **geometry)
 
-        def run(body):
-            launch(gpu, kernel(OWN_WORD + OTHER_WARPS_WORD + body, "data"), [torch.zeros(64)], **geometry)
 
-        run(before + cure + after)
+@pytest.mark.parametrize("name", HAZARDS)
+def test_a_hazard_is_reported_and_its_cure_accepted(name):
+    before, cure, after, error, geometry = HAZARDS[name]
+    for seed in SEEDS:
+        run(before + cure + after, seed, **geometry)
         with pytest.raises(error):
-            run(before + after)
+            run(before + after, seed, **geometry)
+
+
+@pytest.mark.parametrize("load", ["ld.global.nc.b32", "ldu.global.b32"])
+def test_a_dependent_launch_may_load_non_coherently_only_from_the_kernels_own_tables(load):
+    body = f"griddepcontrol.wait; {load} %r2, [%data];"
+    run(body)
+    with pytest.raises(MissingGridWait, match="non-coherent"):
+        run(body, dependent=True)
+    data = torch.zeros(1, dtype=torch.int32)
+    ptx = kernel(f"griddepcontrol.wait; {load} %r2, [table+4]; st.global.b32 [%data], %r2;", "data")
+    with simulated_gpu() as gpu:
+        launch(gpu, ptx.replace(".visible", ".global .b32 table[2] = {5, 7}; .visible"), [data], dependent=True)
+    assert data.item() == 7
+
+
+@pytest.mark.parametrize("mn_major", [0, 1])
+@pytest.mark.parametrize(("code", "span"), [(1, 128), (2, 64), (3, 32)])
+def test_a_swizzled_descriptor_keeps_to_its_pattern(code, span, mn_major):
+    def multiply(shift, stride):
+        descriptor = code << 62 | stride >> 4 << 32 | span << 16 | shift >> 4
+        body = WGMMA.replace("wgmma.fence", f"add.u64 %d0, %d0, {descriptor}; wgmma.fence")
+        run(body.replace("1, 1, 0, 0", f"1, 1, {mn_major}, {mn_major}") + WGMMA_WAIT, threads=128, shared_bytes=16384)
+
+    pattern = 8 * span
+    multiply(pattern, pattern)
+    if not mn_major:
+        multiply(span - 32, pattern)  # the last K step of a row
+    for shift, stride in [(span, pattern), (4 * span, pattern), (span - 16, pattern), (0, pattern + span)]:
+        with pytest.raises(IllegalOperation, match="middle of the"):
+            multiply(shift, stride)
 
 
 def test_a_deadlock_names_the_wait_and_what_it_lacks():

@@ -1,6 +1,8 @@
 """The driver's refusals, bounds, poison, control flow and counters."""
 
 import mmap
+from itertools import product
+from operator import floordiv
 
 import pytest
 import torch
@@ -29,6 +31,9 @@ def run(body, out=None, arch="sm_90a", directives="", **geometry):
         ("", {"arch": "sm_120a", "shared_bytes": 101377}, InvalidLaunch, "101376"),
         ("", {"directives": ".reqntid 64, 1, 1"}, InvalidLaunch, "reqntid"),
         ("", {"grid": 3, "cluster": 2}, InvalidLaunch, "whole clusters"),
+        ("", {"grid": (2, 3, 2), "cluster": (1, 2, 1)}, InvalidLaunch, "whole clusters"),
+        ("", {"grid": (1, 65536, 1)}, InvalidLaunch, "65535"),
+        ("", {"grid": 2, "cluster": 2, "directives": ".reqnctapercluster 1, 2"}, InvalidLaunch, "reqnctapercluster"),
         ("ld.global.b32 %r1, [%d0+3972];", {}, OutOfBounds, "4096 to 4100"),
         ("st.global.b32 [%d0+-4], 0;", {}, OutOfBounds, "-4 to 0"),
         ("ld.global.v2.b32 {%r1, %r2}, [%d0];", {}, Misaligned, "multiple of 8"),
@@ -109,6 +114,22 @@ def test_lanes_loop_apart_and_meet_again(cluster):
     record = run(body, out, grid=2, threads=160, cluster=cluster)
     assert out.tolist() == [steps((thread ^ 1) + 1) for thread in range(320)]
     assert record.count("shfl") == 10
+
+
+@pytest.mark.parametrize("cluster", [(1, 1, 1), (2, 1, 1), (2, 3, 1), (1, 3, 2)])
+def test_ctas_know_their_place_in_three_dimensions(cluster):
+    names = [f"%{stem}.{axis}" for stem in ("clusterid", "cluster_ctaid", "nclusterid") for axis in "xyz"]
+    body = """mad.lo.u32 %r0, %ctaid.z, %nctaid.y, %ctaid.y; mad.lo.u32 %r0, %r0, %nctaid.x, %ctaid.x;
+        mad.wide.u32 %d0, %r0, 44, %out;"""
+    body += "".join(
+        f"st.global.b32 [%d0+{4 * n}], {name};" for n, name in enumerate([*names, "%cluster_ctarank", "%s"])
+    )
+    grid, out = (4, 3, 2), torch.zeros(2, 3, 4, 11, dtype=torch.int32)
+    run(body, out, grid=grid, cluster=cluster)
+    for place in product(*map(range, grid)):
+        which, (x, y, z) = zip(*map(divmod, place, cluster))
+        counts, rank = map(floordiv, grid, cluster), x + cluster[0] * (y + cluster[1] * z)
+        assert out[place[::-1]].tolist() == [*which, x, y, z, *counts, rank, rank << 24 | 1024]
 
 
 def test_each_cta_of_a_batch_has_its_own_shared_memory_and_barrier():

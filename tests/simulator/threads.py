@@ -162,6 +162,8 @@ class Team:
         registers = self.program.registers.initial.copy()
         for name, slot in self.program.registers.special.items():
             registers[slot] = special_registers(name)
+        for slot in self.program.registers.shared_addresses:
+            registers[slot] += cta.shared.base
         self.paths = {0: Path(self, self.alive, registers)}  # by the rank of the block that each is at
 
     def run(self, budget):

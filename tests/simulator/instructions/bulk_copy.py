@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from ..clocks import NEVER
-from ..cluster import RANK_SHIFT
 from ..decoding import instruction
 from ..errors import IllegalOperation, Misaligned, SimulationError
 from ..shared_memory import CHUNK
@@ -89,6 +88,7 @@ def _load(ins):
     target, source, signal = shared_address(ins, 0), _global_operand(ins, 1), shared_address(ins, next(rest))
     offsets = ins.sources(next(rest), "u16") if ins.has("im2col") else []
     mask = ins.source(next(rest), "u16") if ins.has("multicast::cluster") else None
+    may_be_remote = ins.has("shared::cluster")
 
     def land(copy, coordinates, filter_offsets, start, barriers):
         chunks = copy.load(coordinates, filter_offsets)
@@ -103,13 +103,13 @@ def _load(ins):
         team.cluster.check_global_access(team, lanes)
         for lane in lanes.listed:
             copy, coordinates = source(r, team.launch, lane)
-            (cta, start), place = team.cta.resolve(in_lane(target(r), lane)), in_lane(signal(r), lane)
+            cta, start = team.cta.resolve(in_lane(target(r), lane), may_be_remote)
+            signalled, place = team.cta.resolve(in_lane(signal(r), lane), may_be_remote)
             copy.check(start, coordinates)
             ranks = [cta.rank] if mask is None else _ranks(in_lane(r[mask], lane))
-            if mask is None and team.cta.resolve(place)[0] is not cta:
-                raise IllegalOperation("a load's mbarrier must be in the CTA that receives it")
-            place %= 1 << RANK_SHIFT
-            barriers = [team.cta.mbarrier(team, lanes, rank + 1 << RANK_SHIFT | place) for rank in ranks]
+            if signalled is not cta:
+                raise IllegalOperation(f"a load's target has rank {cta.rank}, and its mbarrier rank {signalled.rank}")
+            barriers = [team.cluster.cta(rank).mbarrier(team, lanes, place) for rank in ranks]
             for barrier in barriers:
                 shared = barrier.cta.shared
                 shared.begin_asynchronous_write(start, start + copy.bytes, team.clock[lane // WARP], barrier.agent)
@@ -170,7 +170,7 @@ def _store(ins):
 
     def issue(r, team, lanes, queue):
         lane = lanes.listed[0]
-        (copy, coordinates), start = target(r, team.launch, lane), in_lane(source(r), lane)
+        (copy, coordinates), start = target(r, team.launch, lane), team.cta.shared.offset(in_lane(source(r), lane))
         copy.check(start, coordinates)
         copy.check_store(coordinates)
         stop, group = start + copy.bytes, queue.commits + 1

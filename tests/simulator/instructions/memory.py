@@ -4,23 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cluster import RANK_SHIFT
 from ..decoding import instruction
-from ..errors import IllegalOperation, Misaligned, OutOfBounds
+from ..errors import IllegalOperation, Misaligned, MissingGridWait, OutOfBounds
+from ..shared_memory import RANK_SHIFT
 from ..threads import Lanes
 from ..values import BITS, SIGNED, UNIT, UNSIGNED, collapsed, reader, writer
 
 # The top byte of a generic address names its state space.
 WINDOW_SHIFT = 56
-WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
-_SPACE_OF_WINDOW = ("global", "shared", "local", "param")
+WINDOWS = {"global": 0, "const": 0, "shared": 1, "shared::cluster": 1, "local": 2, "param": 3}
+_SPACE_OF_WINDOW = ("global", "shared::cluster", "local", "param")
+_SHARED = ("shared", "shared::cluster")
 SPACES = r"global const local param(::entry)? shared(::cta|::cluster)?"
 _HINTS = r"L1::\w+ L2::\w+ nc ca cg cs lu cv wb wt weak volatile relaxed acquire release acq_rel cta cluster gpu sys"
 
 
 def space_of(ins):
     """None for generic addressing."""
-    return next((space for part in ins.parts if (space := part.partition("::")[0]) in WINDOWS), None)
+    spaces = (space for part in ins.parts if (space := part.partition("::")[0]) in WINDOWS)
+    return ins.has("shared::cluster") or next(spaces, None)
 
 
 def _resolve(space, lanes, value, bits):
@@ -31,18 +33,23 @@ def _resolve(space, lanes, value, bits):
         if window >= len(_SPACE_OF_WINDOW):
             raise OutOfBounds(f"the generic address {addresses[0]:#x} is in no state space")
         space, addresses = _SPACE_OF_WINDOW[window], addresses & (1 << WINDOW_SHIFT) - 1
-    return space, addresses.astype(np.uint32 if space == "shared" else np.uint64, copy=False)
+    return space, addresses.astype(np.uint32 if space in _SHARED else np.uint64, copy=False)
 
 
-def _shared_memory(path, addresses):
-    """The memory that shared::cluster addresses lie in, and their places in it."""
-    team, first = path.team, addresses.item(0)
-    if first >> RANK_SHIFT == 0 or first >> RANK_SHIFT > len(team.cluster.ctas):
-        return team.cta.shared, addresses
-    cta, place = team.cta.resolve(first)
-    if cta is not team.cta:
-        cta.note_visit(team, path.lanes)
-    return cta.shared, addresses - (first - place)
+def _shared_memory(path, space, addresses):
+    cta, _ = path.team.cta.resolve(addresses.item(0), space == "shared::cluster")
+    if cta is not path.team.cta:
+        cta.note_visit(path.team, path.lanes)
+    return cta.shared
+
+
+def _check_read_only(path, addresses):
+    """ld.global.nc and ldu promise that the data is constant while the kernel runs, so ptxas may move them anywhere."""
+    launch = path.team.launch
+    if launch.geometry.dependent:
+        first, last = int(addresses.min()), int(addresses.max())
+        if not any(0 <= first - t.ctypes.data <= last - t.ctypes.data < t.nbytes for t in launch.program.tables):
+            raise MissingGridWait("a dependent launch has a non-coherent load, which may pass griddepcontrol.wait")
 
 
 def _private_units(addresses, size, limit, space):
@@ -60,9 +67,8 @@ def _local_units(path, addresses, size):
 
 def load(path, space, addresses, size):
     team = path.team
-    if space == "shared":
-        memory, addresses = _shared_memory(path, addresses)
-        return memory.load(team, path.lanes, addresses, size, "ld.shared")
+    if space in _SHARED:
+        return _shared_memory(path, space, addresses).load(team, path.lanes, addresses, size, "ld.shared")
     if space == "local":
         return team.local.view(UNIT[size]).take(_local_units(path, addresses, size))
     if space == "param":
@@ -76,9 +82,8 @@ def load(path, space, addresses, size):
 
 def store(path, space, addresses, data):
     team = path.team
-    if space == "shared":
-        memory, addresses = _shared_memory(path, addresses)
-        memory.store(team, path.lanes, addresses, data, "st.shared")
+    if space in _SHARED:
+        _shared_memory(path, space, addresses).store(team, path.lanes, addresses, data, "st.shared")
     elif space == "local":
         team.local.view(data.dtype)[_local_units(path, addresses, data.itemsize)] = data
     elif space == "global":
@@ -100,12 +105,14 @@ def _load(ins):
     targets, space, bits = ins.targets(), space_of(ins), BITS[ins.type]
     address, locate = ins.address(1), addressing(ins, 1, space)
     width = max([ins.bits(d) for d, name in zip(targets, ins.elements(0)) if name != "_"], default=bits)
-    signed = ins.type[0] == "s"
+    signed, read_only = ins.type[0] == "s", ins.has("nc", "ldu")
     size, dtype, held = bits // 8 * len(targets), (SIGNED if signed else UNSIGNED)[bits], UNSIGNED[width]
 
     def step(r, path):
-        uniform = type(address(r)) is int
-        columns = load(path, *locate(r, path), size).view(dtype).astype(held, copy=False).reshape(-1, len(targets))
+        uniform, (found, addresses) = type(address(r)) is int, locate(r, path)
+        if read_only:
+            _check_read_only(path, addresses)
+        columns = load(path, found, addresses, size).view(dtype).astype(held, copy=False).reshape(-1, len(targets))
         if uniform and not np.count_nonzero(columns != columns[0]):
             values = columns[0].tolist()
         else:
@@ -132,7 +139,7 @@ def _load(ins):
 def _store(ins):
     locate, sources, bits = addressing(ins, 0, space_of(ins)), ins.sources(1), BITS[ins.type]
     size, widths = bits // 8 * len(sources), [ins.bits(a) for a in sources]
-    if space_of(ins) in ("shared", None):
+    if space_of(ins) in (*_SHARED, None):
         ins.shared_store_bytes = size
 
     def step(r, path):
@@ -163,9 +170,9 @@ def _map_to_peer(ins):
 
     def step(r, path):
         if type(r[a]) is int and type(r[rank]) is int:
-            r[d] = r[a] & keep | (r[rank] + 1 & 0xFF) << RANK_SHIFT
+            r[d] = r[a] & keep | (r[rank] & 0xFF) << RANK_SHIFT
         else:
-            r[d] = write(read(r[a]) & keep | (read_rank(r[rank]) + 1 & 0xFF) << RANK_SHIFT)
+            r[d] = write(read(r[a]) & keep | (read_rank(r[rank]) & 0xFF) << RANK_SHIFT)
 
     return step
 

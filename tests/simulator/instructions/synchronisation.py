@@ -6,8 +6,8 @@ import numpy as np
 
 from ..barriers import Mbarrier, NamedBarrier
 from ..decoding import Gate, instruction
-from ..errors import IllegalOperation, Misaligned, RegisterBudget
-from ..shared_memory import SHARED_START
+from ..errors import RegisterBudget
+from ..shared_memory import MBARRIER_BYTES, SHARED_START
 from ..threads import WARP, WARPGROUP, WHOLE_WARPGROUP, WHOLE_WARPS, whole_ctas
 from .memory import WINDOW_SHIFT
 
@@ -30,23 +30,25 @@ def _initialise(ins):
     def step(r, path):
         cta = path.team.cta
         for lanes, place, arrivals in path.lanes.grouped(address(r), r[count]):
-            cta.shared.check_range(place, place + 8)
-            if place % 8:
-                raise Misaligned(f"an mbarrier at {place:#x} is not on a multiple of 8")
-            name = f"the mbarrier at shared byte {place - SHARED_START} of CTA {cta.indices[0]}"
-            cta.mbarriers[place] = Mbarrier(cta, name, arrivals, path.team, lanes)
+            offset = cta.shared.offset(place)
+            cta.shared.place_mbarrier(path.team, lanes, offset)
+            name = f"the mbarrier at shared byte {offset - SHARED_START} of CTA {cta.indices[0]}"
+            cta.mbarriers[offset] = Mbarrier(cta, name, arrivals, path.team, lanes)
 
     return step
 
 
 @instruction("mbarrier.inval", modifiers=_MBARRIER)
 def _invalidate(ins):
-    address = shared_address(ins, 0)
+    address, ins.shared_store_bytes = shared_address(ins, 0), MBARRIER_BYTES
 
     def step(r, path):
+        team, cta = path.team, path.team.cta
         for lanes, place in path.lanes.grouped(address(r)):
-            path.team.cta.mbarrier(path.team, lanes, place)
-            del path.team.cta.mbarriers[place]
+            offset = cta.shared.offset(place)
+            cta.mbarrier(team, lanes, offset)
+            cta.shared.remove_mbarrier(team, lanes, place)
+            del cta.mbarriers[offset]
 
     return step
 
@@ -62,11 +64,10 @@ def _arrive(ins):
     def step(r, path):
         team = path.team
         for lanes, place, count in path.lanes.grouped(address(r), r[amount]):
-            barrier = team.cta.mbarrier(team, lanes, place)
-            if barrier.cta is not team.cta:
-                if not may_be_remote:
-                    raise IllegalOperation("a peer's mbarrier needs the shared::cluster state space")
-                barrier.cta.note_visit(team, lanes)
+            cta, offset = team.cta.resolve(place, may_be_remote)
+            barrier = cta.mbarrier(team, lanes, offset)
+            if cta is not team.cta:
+                cta.note_visit(team, lanes)
             r[state] = barrier.phase
             if expects:
                 barrier.add_bytes(count * lanes.count)
@@ -96,9 +97,7 @@ def _test_phase(ins):
     def check(r, path):
         team, passed, closed = path.team, [], []
         for lanes, place, parity in path.lanes.grouped(address(r), r[phase]):
-            barrier = team.cta.mbarrier(team, lanes, place)
-            if barrier.cta is not team.cta:
-                raise IllegalOperation("a thread cannot wait on a peer's mbarrier")
+            barrier = team.cta.mbarrier(team, lanes, team.cta.shared.offset(place))
             if barrier.test(team, lanes, parity & 1):
                 passed.append(lanes.mask)
             else:

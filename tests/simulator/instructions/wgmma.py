@@ -45,6 +45,11 @@ def _chunks(descriptor, rows, mn_major):
     else:
         row, chunk = np.ogrid[:rows, :2]
         offsets = row % 8 * (span or CHUNK) + row // 8 * stride + chunk * (CHUNK if span else leading)
+    if span and np.any((start + offsets) // span % 8 != (k if mn_major else row) % 8):
+        raise IllegalOperation(
+            f"a matrix descriptor (start {start:#x}, leading offset {leading}, stride offset {stride}) "
+            f"puts a group of 8 rows in the middle of the {8 * span}-byte swizzle pattern"
+        )
     return swizzled(start + offsets, span) // CHUNK
 
 
