@@ -1,10 +1,9 @@
 """Compiling ahead of time: which kernels requests need, and building them in parallel."""
 
-import multiprocessing
 import os
-import threading
+import time
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from .. import planning
 from ..errors import UnsupportedProblem
 from ..specs.kernel import Binary, KernelSpec
-from . import compiler
+from . import compiler, worker
 from .files import State
 from .records import Request
 from .registry import Registry
@@ -98,38 +97,30 @@ def build(
 
 
 def _compile_all(kernels: list[Kernel], jobs: int) -> Generator[tuple[Kernel, Binary | str], None, None]:
-    if min(jobs, len(kernels)) <= 1:
-        yield from zip(kernels, map(_compile_one, kernels))
-        return
-    # Processes, since the DSL traces through globals. Spawned, since a fork would inherit threads and a CUDA context.
-    pool = ProcessPoolExecutor(min(jobs, len(kernels)), multiprocessing.get_context("spawn"), _end_with_parent)
-    try:
-        futures = {pool.submit(_compile_one, kernel): kernel for kernel in kernels}
-        for future in as_completed(futures):
-            yield futures.pop(future), future.result()
-    except BrokenExecutor as error:
-        raise BuildError("a compiler process died, perhaps short of memory; run again with fewer jobs") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
+    jobs = max(1, min(jobs, len(kernels)))
+    futures: dict[Future[Binary | str], Kernel] = {}
+    with compiler.processes(jobs), ThreadPoolExecutor(jobs) as threads:
+        try:
+            futures.update((threads.submit(_compile_one, kernel), kernel) for kernel in kernels)
+            for future in as_completed(futures):
+                yield futures.pop(future), future.result()
+        except KeyboardInterrupt:
+            threads.shutdown(wait=False, cancel_futures=True)
+            while any(future.running() for future in futures):  # a thread may be about to start its worker
+                worker.kill_all()
+                time.sleep(0.01)
+            raise
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _compile_one(kernel: Kernel) -> Binary | str:
-    if not compiler.is_installed():
-        raise BuildError(f"{kernel.spec.name} must be built, but {compiler.MISSING}")
     try:
-        return compiler.compile_binary(*kernel)
-    except Exception as error:  # as text, since the DSL's exceptions do not all survive the trip between processes
-        return f"{type(error).__name__}: {error}"
-
-
-def _end_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever on a parent that was killed."""
-
-    def watch(parent: multiprocessing.process.BaseProcess) -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+        if compiler.is_installed():
+            return compiler.compile_binary(*kernel)
+    except worker.CompileError as error:
+        return str(error)
+    raise BuildError(f"{kernel.spec.name} must be built, but {compiler.MISSING}")
 
 
 def _usable_cores() -> int:

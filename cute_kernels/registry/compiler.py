@@ -1,31 +1,103 @@
-"""The registry's one way to the DSL, which may not be installed."""
+"""The registry's one way to the DSL, which may not be installed.
 
+It runs in other processes, since it keeps state in globals, leaks memory, and on some errors ends its process.
+"""
+
+import atexit
 import functools
-import importlib
+import importlib.util
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..specs.kernel import Binary, KernelSpec
+from .worker import CompileError, Worker
 
 MISSING = "the compiler, nvidia-cutlass-dsl, is not installed or cannot be imported"
-_ONE_AT_A_TIME = threading.Lock()
+KERNELS_PER_PROCESS = 64  # each leaks a few megabytes, and a new process costs about as much as two kernels
+
+
+class _Pool:
+    """Warm workers, and turns at using them: one, unless a build adds more."""
+
+    def __init__(self) -> None:
+        self.turns = threading.Semaphore()
+        self._idle: list[Worker] = []
+
+    @contextmanager
+    def worker(self) -> Iterator[Worker]:
+        try:
+            worker = self._take() or Worker()
+            try:
+                yield worker
+            finally:
+                if worker.has_dsl and worker.compiled < KERNELS_PER_PROCESS:
+                    self._idle.append(worker)
+                else:
+                    worker.stop()
+        except OSError as error:
+            raise CompileError(f"the compiler cannot be run: {error}") from error
+
+    def trim(self, keep: int = 0) -> None:
+        while len(self._idle) > keep and (worker := self._take()):
+            worker.stop()
+
+    def _take(self) -> Worker | None:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                return None
+            if worker.alive:
+                return worker
+            worker.stop()
+
+
+_pool = _Pool()
 
 
 def is_installed() -> bool:
-    """Imports the DSL, so ask only when there is something to compile."""
-    try:
-        importlib.import_module("cutlass.cute")
-    except ImportError:
-        return False
-    return True
+    """Starts a worker, so ask only when there is something to compile."""
+    return importlib.util.find_spec("cutlass") is not None and _dsl_imports()
+
+
+@functools.cache
+def _dsl_imports() -> bool:
+    with _pool.turns, _pool.worker() as worker:
+        return worker.has_dsl
 
 
 def compile_binary(spec: KernelSpec, arch: str) -> Binary:
-    with _ONE_AT_A_TIME:
+    """From the sources that this process imported. Raises CompileError."""
+    with _pool.turns:
         return _compile(spec, arch)
 
 
 @functools.lru_cache(maxsize=128)  # spares racing threads, and a registry that cannot be written, a second compilation
 def _compile(spec: KernelSpec, arch: str) -> Binary:
-    from ..kernels.compile import compile_kernel
+    with _pool.worker() as worker:
+        return worker.compile(spec, arch)
 
-    return compile_kernel(spec, arch)
+
+@contextmanager
+def processes(count: int) -> Iterator[None]:
+    """Lets this many threads compile at once. Afterwards one worker stays warm."""
+    for _ in range(count - 1):
+        _pool.turns.release()
+    try:
+        yield
+    finally:
+        for _ in range(count - 1):
+            _pool.turns.acquire()
+        _pool.trim(keep=1)
+
+
+def _start_afresh() -> None:
+    """A forked child has neither its parent's workers nor the threads whose turn it was."""
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: _pool.trim())

@@ -17,6 +17,7 @@ from cute_kernels.problems.tasks import Forward
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry import Registry, Tuned, compiler, files
 from cute_kernels.registry.files import State
+from cute_kernels.registry.worker import CompileError
 from tests.registry.support import (
     ARCH,
     GPU,
@@ -165,11 +166,15 @@ def test_a_registry_that_cannot_be_written_is_a_clear_error(run, compiled, regis
 
 def test_one_kernels_failure_leaves_the_others_built(run, compiled, registry, monkeypatch):
     working = compiler.compile_binary
-    monkeypatch.setattr(
-        compiler, "compile_binary", lambda spec, arch: 1 / 0 if spec == gemm_spec() else working(spec, arch)
-    )
+
+    def compile_binary(spec, arch):
+        if spec == gemm_spec():
+            raise CompileError("out of registers")
+        return working(spec, arch)
+
+    monkeypatch.setattr(compiler, "compile_binary", compile_binary)
     failed = run(f"precompile {LAYER}")
-    assert failed.status == 1 and f"failed: {gemm_spec().name} for sm_90a: ZeroDivisionError" in failed.err
+    assert failed.status == 1 and f"failed: {gemm_spec().name} for sm_90a: out of registers" in failed.err
     assert [entry.state for entry in registry.entries] == [State.OK] * len(planning.copy_kernels("bfloat16"))
 
 

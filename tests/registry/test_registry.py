@@ -97,7 +97,7 @@ def test_choices_whose_kernel_is_absent_are_not_planned(registry, monkeypatch):
 
 
 def test_an_absent_dsl_is_compilation_off(registry, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cutlass.cute", None)
+    monkeypatch.setitem(sys.modules, "cutlass", None)
     with pytest.raises(KernelNotFound, match=r"(?s)not installed.*cute-kernels precompile --op conv"):
         registry.resolve(TASK, GPU)
     registry.entries.save(other_choice().kernel, ARCH, stand_in_binary(other_choice().kernel, ARCH))

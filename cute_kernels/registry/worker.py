@@ -1,0 +1,136 @@
+"""One compiler process, as its parent sees it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing import connection, spawn
+from pathlib import Path
+from typing import Any
+
+from .. import snapshot
+from ..specs.kernel import Binary, KernelSpec
+from .sources import kernel_sources
+
+_PROGRAM = Path(__file__).with_name("worker_main.py").read_bytes()
+_LAST_WORDS = 600  # characters of a dead process's output that its error quotes
+
+# Held to open or close a pipe. A fork waits for it, so a child inherits only pipes that it knows of and can close.
+_plumbing = threading.RLock()
+_running: set["Worker"] = set()
+
+
+class CompileError(RuntimeError):
+    """The compiler refused a kernel, or its process died."""
+
+
+class Worker:
+    """For one thread at a time. Not of multiprocessing, which would import __main__ and denies a daemon children."""
+
+    def __init__(self) -> None:
+        self.compiled = 0
+        with _plumbing:
+            self._connection, theirs = connection.Pipe()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [spawn.get_executable(), "-Pu", "-", "cute-kernels-compiler", str(theirs.fileno())],
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the parent to handle
+                )
+            self._output: Any = self._process.stdout
+            _running.add(self)
+            assert self._process.stdin
+            with self._process.stdin as program, suppress(BrokenPipeError):
+                program.write(_PROGRAM)
+        sources = kernel_sources(snapshot.AT_IMPORT)
+        try:
+            self.has_dsl: bool = self._ask((sys.path, snapshot.__package__, str(snapshot.PACKAGE), sources))
+        except CompileError:
+            self.stop()
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def compile(self, spec: KernelSpec, arch: str) -> Binary:
+        self.compiled += 1
+        with _plumbing:  # tempfile has a lock of its own, which a child must not inherit taken
+            scratch = tempfile.mkdtemp(prefix="cute-kernels-")  # here, so that it goes even if the process dies
+        try:
+            return self._ask((spec, arch, scratch))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._close()
+
+    def _close(self) -> None:
+        with _plumbing:
+            self._connection.close()
+            self._output.close()
+            _running.discard(self)
+
+    def _ask(self, message: object) -> Any:
+        printed = bytearray()
+        try:
+            self._connection.send(message)
+            while self._read_output(printed, connection.wait([self._output, self._connection])):
+                pass
+            result, failure = self._connection.recv()
+        except (EOFError, OSError):
+            printed += self._output.read()
+            self.stop()
+            raise CompileError(_obituary(self._process.returncode, printed.decode(errors="replace"))) from None
+        except BaseException:  # such as Ctrl-C; the answer must not be taken for the next kernel's
+            self.stop()
+            raise
+        if printed:
+            print(printed.decode(errors="replace"), end="", file=sys.stderr)
+        if failure:
+            summary, traceback = failure
+            error = CompileError(summary)
+            error.add_note(f"In the compiler's process:\n{traceback}")
+            raise error
+        return result
+
+    def _read_output(self, printed: bytearray, ready: list[Any]) -> bool:
+        """Returns whether there was any. A full pipe would stall the process."""
+        chunk = self._output.read(1 << 16) if self._output in ready else b""
+        printed += chunk
+        return bool(chunk)
+
+
+def kill_all() -> None:
+    """Any thread that waits for a worker gets a CompileError."""
+    for worker in list(_running):
+        worker._process.kill()
+
+
+def _obituary(status: int, printed: str) -> str:
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return (
+        f"the compiler's process died ({cause}), as it does when memory runs out "
+        f"or the temporary folder, {tempfile.gettempdir()}, is full\n{printed.strip()[-_LAST_WORDS:]}"
+    ).rstrip()
+
+
+def _disown_all() -> None:
+    """In a forked child. While it held a worker's pipe, the worker would not see its own parent end."""
+    for worker in list(_running):
+        worker._process.returncode = 0  # not this process's to wait for or to kill
+        worker._close()
+    _plumbing.release()
+
+
+os.register_at_fork(before=_plumbing.acquire, after_in_parent=_plumbing.release, after_in_child=_disown_all)

@@ -1,0 +1,304 @@
+"""The compiler's processes: real ones, with the real DSL unless a copy of the package has a quick stand-in."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from cute_kernels import planning
+from cute_kernels.registry import Registry, compiler
+from cute_kernels.registry.sources import digest
+from cute_kernels.registry.worker import CompileError, Worker
+from cute_kernels.snapshot import read_sources
+
+from .support import ARCH, copy_package, hiding
+
+pytest.importorskip("cutlass")
+
+COPY = planning.copy_kernels("bfloat16")[0]
+
+# In place of kernels/compile.py. The "architecture" is what it should do.
+STAND_IN = """
+import os, sys, time
+from ..specs.kernel import Binary
+
+def compile_kernel(spec, arch):
+    if arch.startswith("sm_"):
+        arch = os.environ.get("ORDER", "pass")
+    exec(arch)
+    return Binary(str(os.getpid()), b"version 1", " ".join(sys.modules), (), "stand-in")
+
+def stall():
+    open("stalled", "w").write(str(os.getpid()))
+    time.sleep(600)
+"""
+
+PRELUDE = """
+import os, sys, threading, time
+from pathlib import Path
+from cute_kernels import LinearProblem, planning
+from cute_kernels.architectures import Gpu
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.registry import Registry, compiler
+from cute_kernels.registry.worker import CompileError
+COPY = planning.copy_kernels("bfloat16")[0]
+MISS = Forward(LinearProblem((64, 64), (64, 64))), Gpu.named("sm_90a")
+def pid(order="pass"):
+    return int(compiler.compile_binary(COPY, order).symbol)
+def stall_a_thread():
+    threading.Thread(target=pid, args=["stall()"], daemon=True).start()
+    while not os.path.exists("stalled"):
+        time.sleep(0.01)
+"""
+
+
+class Site:
+    """A folder with a copy of the package, in which scripts run."""
+
+    def __init__(self, folder):
+        self.folder, self.package = folder, copy_package(folder)
+        (folder / "tmp").mkdir()
+        settings = {"CUTE_KERNELS_REGISTRY": str(folder / "registry"), "TMPDIR": str(folder / "tmp")}
+        self.environment = {**os.environ, **settings, "PYTHONPATH": str(folder), "CUTE_KERNELS_JIT": "1"}
+
+    def start(self, script):
+        (self.folder / "script.py").write_text(script)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        return subprocess.Popen([sys.executable, "script.py"], cwd=self.folder, env=self.environment, **pipes)
+
+    def run(self, script):
+        with self.start(script) as process:
+            try:
+                out, err = process.communicate(timeout=300)
+            finally:
+                process.kill()
+        assert process.returncode == 0, err
+        return out
+
+    def stalled_worker(self):
+        mark = self.folder / "stalled"
+        eventually(lambda: mark.exists() and mark.read_text())
+        return int(mark.read_text())
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path)
+    (site.package / "kernels" / "compile.py").write_text(STAND_IN)
+    (tmp_path / "empty dsl").mkdir()
+    (tmp_path / "empty dsl" / "sitecustomize.py").write_text(
+        "import sys, types\n"
+        "from importlib.machinery import ModuleSpec\n"
+        "for name in ('cutlass', 'cutlass.cute'):\n"
+        "    sys.modules[name] = types.ModuleType(name)\n"
+        "    sys.modules[name].__spec__ = ModuleSpec(name, None)\n"
+    )
+    site.environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'empty dsl'}"
+    return site
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def test_a_live_process_builds_its_own_version_after_the_package_has_changed(tmp_path):
+    site = Site(tmp_path)
+    own = digest(read_sources(site.package))
+    site.run(
+        PRELUDE
+        + """
+for path in Path("cute_kernels").rglob("*.py"):
+    path.write_text("raise SystemExit('another version')")
+Registry().entries.save(COPY, "sm_90a", compiler.compile_binary(COPY, "sm_90a"))
+assert not {"cutlass", "torch"} & set(sys.modules)
+"""
+    )
+    entries = Registry(tmp_path / "registry").entries
+    assert [entry.path.name[-16:] for entry in entries] == [own[:16]]
+    assert entries.load(COPY, ARCH) == compiler.compile_binary(COPY, ARCH)
+
+
+@pytest.mark.parametrize(("edit", "refused"), [("A = 1", True), ("# a comment", False)])
+def test_a_change_between_the_first_import_and_the_rest_is_a_clear_error(site, edit, refused):
+    out = site.run(
+        f"""
+import cute_kernels
+with open("cute_kernels/specs/gemm.py", "a") as file:
+    file.write({edit!r})
+{PRELUDE}
+try:
+    Registry().resolve(*MISS)
+except RuntimeError as error:
+    print(error)
+"""
+    )
+    assert ("changed on disk" in out and "restart the process" in out) == refused
+    assert (site.folder / "registry").exists() != refused
+
+
+def test_a_compiler_is_given_no_module_that_the_digest_leaves_out(site):
+    out = site.run(
+        PRELUDE
+        + """
+print("the script ran")
+modules = compiler.compile_binary(COPY, "pass").ptx.split()
+assert not {"torch", "cute_kernels.planning", "cute_kernels.registry"} & set(modules)
+try:
+    pid("import cute_kernels.planning")
+except CompileError as error:
+    print(error)
+"""
+    )
+    assert out.count("the script ran") == 1 and "cute_kernels.planning is not among the sources" in out
+
+
+def test_a_worker_stays_warm_and_is_replaced_when_it_is_old_or_dead(site):
+    site.run(
+        PRELUDE
+        + """
+def fails(order, message):
+    try:
+        pid(order)
+    except CompileError as error:
+        assert message in str(error), error
+    else:
+        assert False
+
+pids = [pid(str(number)) for number in range(compiler.KERNELS_PER_PROCESS + 1)]
+assert len(set(pids[:-1])) == 1 and pids[-1] != pids[0] and not os.path.exists(f"/proc/{pids[0]}")
+fails("1 / 0", "ZeroDivisionError")
+assert pid("print('more than a pipe holds' * 10000)") == pids[-1]
+fails("print('LLVM ERROR: last words'); os._exit(1)", "last words")
+fails("os.kill(os.getpid(), 9)", "died (Killed)")
+idle = pid("'after a death'")
+os.kill(idle, 9)
+os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)
+assert pid("'after a death while idle'") != idle
+assert os.listdir("tmp") == []
+"""
+    )
+
+
+def test_an_interrupted_call_does_not_leave_its_answer_to_the_next(site):
+    site.run(
+        PRELUDE
+        + """
+first = pid()
+try:
+    pid("os.kill(os.getppid(), 2); stall()")
+except KeyboardInterrupt:
+    assert pid("'next'") != first
+else:
+    assert False
+"""
+    )
+
+
+def test_racing_threads_compile_a_kernel_once(site):
+    site.run(
+        PRELUDE
+        + """
+from concurrent.futures import ThreadPoolExecutor
+assert len(set(ThreadPoolExecutor(4).map(pid, ["open('log', 'a').write('x')"] * 4))) == 1
+assert Path("log").read_text() == "x"
+"""
+    )
+
+
+def test_a_daemon_forked_while_another_thread_compiles_can_compile(site):
+    site.run(
+        PRELUDE
+        + """
+import multiprocessing
+stall_a_thread()
+child = multiprocessing.get_context("fork").Process(target=Registry().resolve, args=MISS, daemon=True)
+child.start()
+child.join()
+assert child.exitcode == 0 and Registry(jit=False).resolve(*MISS)
+assert os.path.exists(f"/proc/{Path('stalled').read_text()}/fd/1")  # the parent's worker is still at work
+"""
+    )
+
+
+def test_a_busy_worker_ends_with_its_killed_parent_although_a_forked_child_lives(site):
+    script = """
+stall_a_thread()
+child = os.fork()
+if child:
+    print(child, flush=True)
+time.sleep(600)
+"""
+    with site.start(PRELUDE + script) as parent:
+        try:
+            child, worker = int(parent.stdout.readline()), site.stalled_worker()
+            parent.kill()
+            eventually(lambda: has_ended(worker))
+            assert not has_ended(child) and not list((site.folder / "tmp").iterdir())
+        finally:
+            os.killpg(parent.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("moment", ["starting", "compiling"])
+def test_ctrl_c_ends_precompile_quietly_and_its_workers_too(site, moment):
+    site.environment["ORDER"] = "stall()"
+    if moment == "starting":
+        with (site.folder / "empty dsl" / "sitecustomize.py").open("a") as file:
+            file.write(
+                f"if 'cute-kernels-compiler' in sys.argv:\n    exec({STAND_IN[STAND_IN.index('def stall') :]!r})\n"
+            )
+            file.write("    import os, time\n    stall()\n")
+    script = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+from cute_kernels.cli import main
+main("precompile --op linear --input 64,64 --weight 64,64 --arch sm_90a --jobs 2".split())
+"""
+    with site.start(script) as command:
+        try:
+            worker = site.stalled_worker()
+            os.killpg(command.pid, signal.SIGINT)
+            _, err = command.communicate(timeout=120)
+        finally:
+            command.kill()
+    assert command.returncode in (1, 130) and "Traceback" not in err
+    assert has_ended(worker) and not list((site.folder / "tmp").iterdir())
+
+
+def test_a_dsl_that_is_there_but_cannot_be_imported_is_compilation_off(tmp_path):
+    site = Site(tmp_path)
+    site.environment["PYTHONPATH"] = hiding(tmp_path / "hidden", "cutlass.cute")["PYTHONPATH"]
+    assert site.run(PRELUDE + "print(compiler.is_installed())") == "False\n"
+
+
+@pytest.mark.parametrize("room", [0, 4096])
+def test_a_full_temporary_folder_is_an_exception(room):
+    """A limit on the size of files makes writes fail as a full disk does."""
+    worker = Worker()
+    try:
+        resource.prlimit(worker._process.pid, resource.RLIMIT_FSIZE, (room, room))
+        with pytest.raises(CompileError, match="temporary folder"):
+            worker.compile(COPY, ARCH)
+    finally:
+        worker.stop()
+
+
+def test_a_temporary_folder_that_takes_no_new_folder_is_an_exception(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(CompileError, match=r"cannot be run.*gone"):
+        compiler.compile_binary(COPY, "an architecture that is in no cache")
