@@ -139,7 +139,7 @@ def _remedies(selection: Selection, misses: list[tuple[Group, _Answer]]) -> list
         lines.append(f"The registry has stale entries. To rebuild them: {advice.refresh_command(registry.path)}")
     for group, _ in misses:
         if group.name in (selection.names or ()):
-            options = [group.name, *(f"--dtype={dtype}" for dtype in selection.dtype or ())]
+            options = [advice.workload_argument(group.name), *(f"--dtype={dtype}" for dtype in selection.dtype or ())]
         else:
             options = [*advice.problem_options(group.layers[0].problem)]
         options += ["--backward"] * selection.backward + ["--arch", group.gpu.arch.name]

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from ..problems import ConvProblem, Problem
 from ..problems.tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
@@ -26,9 +28,17 @@ class BadInput(Failure):
     status = 2
 
 
+class _EscapingConsole(Console):
+    """File names and files may hold what a terminal would act on, or bytes that are no text."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        shown = (letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+        return super().render_str("".join(shown), **options)
+
+
 def console(stderr: bool = False) -> Console:
     """Markup is off, since paths and shapes hold brackets."""
-    created = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    created = _EscapingConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not created.is_terminal:
         created.width = _UNWRAPPED
     return created

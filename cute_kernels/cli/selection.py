@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import inspect
-import os
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -144,9 +145,15 @@ def with_selection(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_registry(path: Path | None) -> Registry:
-    registry = Registry(path)
-    if os.path.isfile(registry.path):
-        raise BadInput(f"the registry {registry.path} is a file, not a folder")
+    try:
+        registry = Registry(path)
+        with suppress(FileNotFoundError):  # the first write makes it
+            if not stat.S_ISDIR(registry.path.stat().st_mode):
+                raise BadInput(f"the registry {registry.path} is a file, not a folder")
+    except RuntimeError as error:
+        raise BadInput(str(error)) from error
+    except OSError as error:
+        raise BadInput(f"{error.filename} cannot be a registry: {error.strerror}") from error
     return registry
 
 

@@ -1,6 +1,7 @@
 """The commands that mend a miss."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,7 +22,19 @@ def refresh_command(registry: Path) -> str:
 
 
 def precompile_command(options: list[str], registry: Path) -> str:
-    return shlex.join(["cute-kernels", "precompile", *options, "--registry", str(registry)])
+    return " ".join(map(_quoted, ["cute-kernels", "precompile", *options, "--registry", str(registry)]))
+
+
+def workload_argument(name: str) -> str:
+    return f"./{name}" if name.startswith("-") else name
+
+
+def _quoted(word: str) -> str:
+    """For a shell, and safe to show: what a terminal would act on is spelled in bytes, which bash and zsh read."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(spelled)}'"
 
 
 def _task_options(task: Task) -> list[str]:

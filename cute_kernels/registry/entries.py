@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +53,12 @@ class Entries:
     def may_hold(self, spec: KernelSpec, arch: str) -> bool:
         """A quick test that reads no file."""
         return os.path.isdir(self.folder(spec, arch))
+
+    def sieve(self, arch: str) -> Callable[[KernelSpec], bool]:
+        """`may_hold` for many specs. It rules most out by name, since the digest of a large epilogue is slow."""
+        suffix = source_digest()[:_DIGITS]
+        names = {folder.name.rsplit("-", 2)[0] for folder in self._folders(arch) if folder.name.endswith(suffix)}
+        return lambda spec: _readable(spec.name) in names and self.may_hold(spec, arch)
 
     def load(self, spec: KernelSpec, arch: str) -> Binary:
         """Raises Unusable unless the entry is whole and is this very kernel."""
@@ -107,7 +113,7 @@ class Entries:
         return map(_inspect, self._folders())
 
     def _folders(self, arch: str = "sm_*", stem: str = f"*-{_ANY_DIGEST}") -> list[Path]:
-        return sorted(self.root.glob(f"kernels/{arch}/{stem}-{_ANY_DIGEST}"))
+        return files.matching(self.root, f"kernels/{arch}/{stem}-{_ANY_DIGEST}")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -116,8 +122,11 @@ def _stem_of(spec: KernelSpec) -> str:
 
 
 def _stem(name: str, spec: Any) -> str:
-    readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:96]
-    return f"{readable}-{files.fingerprint(spec)[:_DIGITS]}"
+    return f"{_readable(name)}-{files.fingerprint(spec)[:_DIGITS]}"
+
+
+def _readable(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", name)[:96]
 
 
 def _write(folder: Path, spec: KernelSpec, arch: str, binary: Binary) -> None:
@@ -141,7 +150,13 @@ def _write(folder: Path, spec: KernelSpec, arch: str, binary: Binary) -> None:
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], Binary]:
-    fields = files.read_document(folder / "kernel.json")
+    path = folder / "kernel.json"
+    fields = files.read_document(path)
+    with files.expecting(path, "a kernel's description"):
+        return fields, _binary(folder, fields)
+
+
+def _binary(folder: Path, fields: dict[str, Any]) -> Binary:
     own_name = f"{_stem(fields['name'], fields['spec'])}-{fields['sources'][:_DIGITS]}"
     if (folder.parent.name, folder.name) != (fields["arch"], own_name):
         raise Unusable(State.DAMAGED, f"damaged: it holds another kernel, {fields['arch']}/{own_name}")
@@ -149,7 +164,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], Binary]:
     for suffix, content in contents.items():
         if files.checksum(content) != fields["sha256"][suffix]:
             raise Unusable(State.DAMAGED, f"damaged: kernel.{suffix} fails its checksum")
-    return fields, Binary(
+    return Binary(
         fields["symbol"],
         contents["cubin"],
         contents["ptx"].decode(),

@@ -1,5 +1,6 @@
 """What all of a registry's files share: a format version, a checksum, and a private place to be written in."""
 
+import glob
 import hashlib
 import json
 import os
@@ -62,6 +63,20 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
+@contextmanager
+def expecting(path: Path, kind: str) -> Iterator[None]:
+    """Around the use of a document's fields. A file of another kind passes its checksum just as well."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise Unusable(State.DAMAGED, f"damaged: {path.name} is not {kind}") from error
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """Unlike Path.glob, never raises and skips hidden files, such as the `._*` that macOS adds to a copy."""
+    return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -93,7 +108,7 @@ def staging(root: Path) -> Iterator[Path]:
 def abandoned(root: Path) -> list[Path]:
     """What killed writers left behind."""
     cutoff = time.time() - _ABANDONED_AFTER_SECONDS
-    return [folder for folder in (root / _STAGING).glob("[0-9a-f]" * 32) if _modified(folder) < cutoff]
+    return [folder for folder in matching(root / _STAGING, "[0-9a-f]" * 32) if _modified(folder) < cutoff]
 
 
 def _modified(path: Path) -> float:

@@ -78,7 +78,7 @@ class Records(Generic[R]):
         _held[self._path(record.task, record.gpu)] = record
 
     def scan(self) -> Iterator[tuple[Path, R | Unusable]]:
-        for path in sorted(self._folder.glob("[0-9a-f]" * _DIGITS + ".json")):
+        for path in files.matching(self._folder, "[0-9a-f]" * _DIGITS + ".json"):
             yield path, self._read(path)
 
     def __iter__(self) -> Iterator[R]:
@@ -89,14 +89,19 @@ class Records(Generic[R]):
 
     def _read(self, path: Path) -> R | Unusable:
         try:
-            data = files.read_document(path)["record"]
-            record = from_json(data)
-            _ = record.gpu
+            document = files.read_document(path)
+            with files.expecting(path, "a record"):
+                return self._parse(document["record"], path.stem)
         except Unusable as fault:
             return fault
+
+    def _parse(self, data: Any, name: str) -> R:
+        try:
+            record = from_json(data)
+            _ = record.gpu
         except ValueError as error:
-            return Unusable(State.STALE, f"stale: written by another version of cute-kernels ({error})")
-        named = files.fingerprint([data["task"], record.arch, record.sm_count])[:_DIGITS]
-        if not isinstance(record, self._kind) or path.stem != named:
-            return Unusable(State.DAMAGED, "damaged: it holds another record")
+            raise Unusable(State.STALE, f"stale: written by another version of cute-kernels ({error})") from error
+        own_name = files.fingerprint([data["task"], record.arch, record.sm_count])[:_DIGITS]
+        if not isinstance(record, self._kind) or name != own_name:
+            raise Unusable(State.DAMAGED, "damaged: it holds another record")
         return record

@@ -52,7 +52,7 @@ class Registry:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, jit: bool | None = None) -> None:
-        self.path = Path(path or _default_path()).expanduser().absolute()
+        self.path = _located(Path(path or _default_path()))
         self.jit = _default_jit() if jit is None else jit
         self.entries = Entries(self.path)
         self.requests = Records(self.path, "requests", Request)
@@ -164,8 +164,9 @@ class Registry:
 
     def _present(self, task: Task, gpu: Gpu, placements: Placements = None) -> Iterator[Resolved]:
         """The plans whose kernels are all here, best first."""
+        may_hold = self.entries.sieve(gpu.arch.name)
         for choice in planning.choices(task, gpu):
-            if choice.kernel is None or self.entries.may_hold(choice.kernel, gpu.arch.name):
+            if choice.kernel is None or may_hold(choice.kernel):
                 plan = planning.plan(task, gpu, choice, placements)
                 binaries = self._load(plan, gpu)
                 if len(binaries) == len(plan.kernels):
@@ -186,6 +187,13 @@ def _candidates_to_reach(choice: Choice | None, task: Task, gpu: Gpu) -> int:
         return 1
     rank = next((rank for rank, other in enumerate(planning.choices(task, gpu), 1) if other == choice), 1)
     return next((count for count in range(rank, 2 * rank) if choice in planning.tuning_candidates(task, gpu, count)), 1)
+
+
+def _located(path: Path) -> Path:
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError as error:
+        raise RuntimeError(f"the registry {path} is in a home folder that does not exist") from error
 
 
 def _default_path() -> str:

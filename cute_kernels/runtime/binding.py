@@ -15,6 +15,7 @@ from ..problems.tensor_type import TensorType, dense_strides
 from ..registry import Registry
 from ..specs.kernel import Binary, KernelSpec
 from .active import active_driver
+from .compatibility import load_binary
 from .driver import Driver, Geometry
 from .parameters import ParameterBlock
 
@@ -95,7 +96,7 @@ def _allocation(
 def _prepare(launch: Launch, binary: Binary, driver: Driver) -> tuple[object, Geometry, ParameterBlock]:
     spec = launch.spec
     parameters = ParameterBlock(binary.symbol, launch.arguments, binary.parameter_bytes)
-    kernel = driver.load(binary.symbol, binary.cubin, binary.ptx, spec.shared_bytes)
+    kernel = load_binary(driver, binary, spec.shared_bytes)
     geometry = Geometry(launch.grid, spec.threads, spec.cluster, spec.shared_bytes, dependent=True)
     if spec.cluster > 1:
         # A cluster stays within one GPC, so some SMs may be unusable. A persistent grid must not wait for them.

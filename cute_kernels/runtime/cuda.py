@@ -14,7 +14,8 @@ from cuda.bindings import driver as cuda
 from ..architectures import Gpu
 from ..errors import UnsupportedProblem
 from ..layouts.tensor_map import Im2colMap, TensorMap, TiledMap
-from .driver import Geometry
+from .compatibility import minimum_driver
+from .driver import CubinRefused, Geometry
 
 _DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 
@@ -80,8 +81,7 @@ class CudaDriver:
         key = (int(_call(cuda.cuCtxGetCurrent)), cubin)
         with self._loading, _relaxed_capture():
             if key not in self._kernels:
-                module = _call(cuda.cuModuleLoadData, cubin)
-                self._kernels[key] = _call(cuda.cuModuleGetFunction, module, symbol.encode())
+                self._kernels[key] = _load_function(cubin, symbol)
             if shared_bytes > _DEFAULT_SHARED_BYTES:
                 limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call(cuda.cuFuncSetAttribute, self._kernels[key], limit, shared_bytes)
@@ -143,7 +143,7 @@ class CudaDriver:
         for name, prototype in _PROTOTYPES.items():
             address = _call(cuda.cuGetProcAddress, name.encode(), _TENSOR_MAP_ABI, 0)
             if not address:
-                raise UnsupportedProblem(f"this CUDA driver has no {name}; the kernels need CUDA 12 or newer")
+                raise UnsupportedProblem(f"this CUDA driver has no {name}; TMA needs {minimum_driver('12.0')} or newer")
             found[name] = prototype(int(address))
         return found
 
@@ -154,6 +154,13 @@ class CudaDriver:
     def _protect_small_tensor(self, slot: int, description: TensorMap) -> None:
         if self._has_small_tensor_fault and description.span_bytes < _SMALL_TENSOR_BYTES:
             ctypes.c_uint8.from_address(slot + _LARGE_TENSOR_BIT // 8).value &= ~(1 << _LARGE_TENSOR_BIT % 8)
+
+
+def _load_function(cubin: bytes, symbol: str) -> Any:
+    try:  # a driver that loads lazily may look at the code only in the second call
+        return _call(cuda.cuModuleGetFunction, _call(cuda.cuModuleLoadData, cubin), symbol.encode())
+    except RuntimeError as error:
+        raise CubinRefused(str(error), divmod(_call(cuda.cuDriverGetVersion) // 10, 100)) from None
 
 
 @lru_cache(maxsize=4096)

@@ -24,6 +24,14 @@ class Geometry:
     dependent: bool
 
 
+class CubinRefused(RuntimeError):
+    """The driver would not load a cubin. It supports CUDA releases up to `driver_cuda`, as (major, minor)."""
+
+    def __init__(self, message: str, driver_cuda: tuple[int, int]) -> None:
+        super().__init__(message)
+        self.driver_cuda = driver_cuda
+
+
 class Driver(Protocol):
     def describe(self, device: torch.device) -> Gpu:
         """The GPU behind `device`. Raises UnsupportedProblem if the kernels cannot run there."""
@@ -40,7 +48,7 @@ class Driver(Protocol):
         """Restores the context that `enter` found. The calls below come between the two."""
 
     def load(self, symbol: str, cubin: bytes, ptx: str, shared_bytes: int) -> object:
-        """A handle to the kernel `symbol`, valid on the entered device."""
+        """A handle to the kernel `symbol`, valid on the entered device. Raises CubinRefused."""
 
     def resident_clusters(self, kernel: object, geometry: Geometry) -> int:
         """How many clusters of this kernel the device can run at once."""

@@ -42,7 +42,7 @@ class Workload:
 
 
 def built_in_names() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.json"))
+    return sorted(path.stem for path in _BUILT_IN.glob("[!.]*.json"))
 
 
 def load(name_or_path: str | os.PathLike[str], dtype: str | None = None) -> Workload:

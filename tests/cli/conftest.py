@@ -20,7 +20,7 @@ def run(registry, capsys, monkeypatch):  # noqa: F811
 
     def run(line):
         with pytest.raises(SystemExit) as ended:
-            main(shlex.split(line.strip().removeprefix("cute-kernels ")))
+            main(shlex.split(line.strip().removeprefix("cute-kernels ")) if isinstance(line, str) else line)
         return Result(ended.value.code, *capsys.readouterr())
 
     return run

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels import planning
-from cute_kernels.registry import files
+from cute_kernels.registry import entries, files
 from cute_kernels.registry.files import State, Unusable
 
 from .support import ARCH, edit_json, fill_the_disk, gemm_spec, snapshot, stand_in_binary, start_python, upgrade
@@ -46,6 +46,13 @@ def test_an_entry_records_its_toolkit_and_one_that_does_not_still_loads(registry
     del fields["toolkit"]
     (folder / "kernel.json").write_bytes(files.encode_document(fields))
     assert registry.entries.load(spec, ARCH) == replace(stand_in_binary(spec, ARCH), toolkit="")
+
+
+def test_the_sieve_digests_only_specs_whose_name_is_present(registry, spec, folder, monkeypatch):
+    digested, stem_of = [], entries._stem_of
+    monkeypatch.setattr(entries, "_stem_of", lambda spec: digested.append(spec) or stem_of(spec))
+    specs = [*planning.copy_kernels("bfloat16"), spec]
+    assert list(filter(registry.entries.sieve(ARCH), specs)) == digested == [spec]
 
 
 def test_other_users_can_read_an_entry(registry, spec):

@@ -10,7 +10,9 @@ from cuda.bindings import driver as bindings
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.layouts.tensor_map import ELEMENT_BYTES, Im2colMap, TiledMap
 from cute_kernels.runtime import cuda
+from cute_kernels.runtime.compatibility import load_binary
 from cute_kernels.runtime.driver import Geometry
+from cute_kernels.specs.kernel import Binary
 
 
 def has_driver():
@@ -214,6 +216,23 @@ def test_every_failure_is_raised_by_name(library, slot):
         library.failing = {name: 201}
         with pytest.raises(RuntimeError, match=rf"{name}.* failed with CUDA_ERROR_INVALID_CONTEXT \(201\)"):
             whole_call(cuda.CudaDriver(), slot)
+
+
+@pytest.mark.parametrize(
+    ("toolkit", "version", "advice"),
+    [
+        ("13.1", 12080, r"built with CUDA 13\.1.*up to 12\.8.*needs driver 580 or newer"),
+        ("12.9", 11080, r"built with CUDA 12\.9.*up to 11\.8.*needs driver 525 or newer"),
+        ("14.0", 13000, r"needs a driver for CUDA 14 or newer"),
+        ("12.9", 12040, r"built with CUDA 12\.9.*up to 12\.4.*update the driver"),
+        ("12.9", 13000, r"\(200\)$"),
+        ("", 12040, r"\(200\)$"),
+    ],
+)
+def test_a_refused_cubin_names_the_driver_that_it_needs_if_that_may_be_why(library, toolkit, version, advice):
+    library.version, library.failing = version, {"cuModuleLoadData": 200}
+    with pytest.raises(RuntimeError, match=f"CUDA_ERROR_INVALID_IMAGE.*{advice}"):
+        load_binary(cuda.CudaDriver(), Binary("kernel", b"cubin", "", (), "a compiler", toolkit), 0)
 
 
 def test_devices_are_described_or_refused(monkeypatch):
