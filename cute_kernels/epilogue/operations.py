@@ -21,6 +21,7 @@ class Operation(NamedTuple):
     # From (build, the result's gradient, the result, *arguments) to each argument's gradient, or None for zero.
     derivative: Callable[..., tuple[Node | None, ...]] | None = None
     commutative: bool = False
+    steep: bool = False  # its slope can be infinite, or undefined, where its arguments are finite
     light: bool = False  # known to fit in the registers that a depthwise kernel has left at full occupancy
     torch_name: str | None = None  # under `torch.`, where it is not the operation's own
 
@@ -68,12 +69,12 @@ OPERATIONS = {
     "scalar": Operation(0, 0, light=True),
     "neg": Operation(1, 1, lambda f, g, r, x: (f("neg", g),)),
     "abs": Operation(1, 1, lambda f, g, r, x: (g * (f("lt", 0.0, x) - f("lt", x, 0.0)),)),
-    "exp": _function(lambda f, r, x: r),
-    "expm1": _function(lambda f, r, x: f("exp", x)),
-    "log": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / x,)),
-    "log1p": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (x + 1),)),
-    "sqrt": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (r * 2),)),
-    "rsqrt": _function(lambda f, r, x: r * r * r * -0.5),
+    "exp": _function(lambda f, r, x: r, steep=True),
+    "expm1": _function(lambda f, r, x: f("exp", x), steep=True),
+    "log": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / x,), steep=True),
+    "log1p": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (x + 1),), steep=True),
+    "sqrt": Operation(1, _TRANSCENDENTAL, lambda f, g, r, x: (g / (r * 2),), steep=True),
+    "rsqrt": _function(lambda f, r, x: r * r * r * -0.5, steep=True),
     "sin": _function(lambda f, r, x: f("cos", x)),
     "cos": _function(lambda f, r, x: f("neg", f("sin", x))),
     "tanh": _function(lambda f, r, x: f("sub", 1, r * r)),
@@ -85,8 +86,8 @@ OPERATIONS = {
     "add": Operation(2, 1, lambda f, g, r, a, b: (g, g), commutative=True, light=True),
     "sub": Operation(2, 1, lambda f, g, r, a, b: (g, f("neg", g))),
     "mul": Operation(2, 1, lambda f, g, r, a, b: (g * b, g * a), commutative=True, light=True),
-    "div": Operation(2, _TRANSCENDENTAL, lambda f, g, r, a, b: (g / b, f("neg", g) * (r / b))),
-    "pow": Operation(2, _TRANSCENDENTAL, _power),
+    "div": Operation(2, _TRANSCENDENTAL, lambda f, g, r, a, b: (g / b, f("neg", g) * (r / b)), steep=True),
+    "pow": Operation(2, _TRANSCENDENTAL, _power, steep=True),
     "min": Operation(2, 1, _extremum, commutative=True, torch_name="minimum"),
     "max": Operation(2, 1, _extremum, commutative=True, light=True, torch_name="maximum"),
     "lt": Operation(2, 1),

@@ -2,6 +2,9 @@
 
 The special-function unit's results are good to about 2^-22, but only in absolute terms for the logarithm and the sine,
 and subtracting from them cancels. Polynomials take over wherever that would show in a 16-bit result.
+
+`cute.math` serves worse. Its exact functions take 1.5 to 7 times the instructions (`erf` alone ties), and `sin`, `pow`
+and `sqrt` branch. Its fast `log`, `erf` and `sqrt` lose small arguments whole. A tanh GELU traces 7 times as slowly.
 """
 
 import math

@@ -104,6 +104,26 @@ def test_changed_constant_changes_the_result():
         check_one_launch("linear", (20, 32), (16, 32), fn, [])
 
 
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (F.elu, torch.bfloat16),
+        (torch.nn.Softplus(beta=100), torch.float16),
+        (lambda y: F.mish(y) + F.logsigmoid(y), torch.bfloat16),
+    ],
+)
+def test_a_branch_not_taken_leaves_no_nan_in_the_gradient(fn, dtype):
+    """The weight is the identity, so `y` takes every fourth finite value of the type."""
+    values = torch.arange(-(2**15), 2**15, 4, dtype=torch.int16).view(dtype)
+    values = values[values.isfinite()].view(-1, 32)
+    with on_gpu() as gpu:
+        x = values.to(gpu.device, copy=True).requires_grad_()
+        out = ck.linear(x, torch.eye(32, dtype=dtype, device=gpu.device), epilogue=fn)
+        (actual,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    y = values.double().requires_grad_()
+    assert_one_rounding(actual, torch.autograd.grad(fn(y).sum(), y)[0])
+
+
 def test_refusal_comes_before_any_launch():
     with on_gpu() as gpu:
         x = random_normal((8, 16), device=gpu.device)

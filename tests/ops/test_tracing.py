@@ -49,6 +49,9 @@ FUNCTIONS = {
     **{f"y.{name}": lambda y, a, name=name: getattr(y, name)(a).to(y.dtype) for name in PREDICATES.split()},
     **{f"y**{power}": lambda y, a, power=power: y**power for power in (0, 1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 1.5)},
     **{repr(module): lambda y, a, module=module: module(y) for module in MODULES},
+    "steep softplus": lambda y, a: (F.softplus(y, beta=100), F.celu(y, 0.01)),
+    "two thresholds": lambda y, a: F.softplus(y, threshold=10) + F.softplus(y),
+    "nested activations": lambda y, a: F.mish(F.elu(y)),
     "operators": lambda y, a: (-y + 2) * (3 - a) / 4 - abs(+y) / a + 1 / y,
     "power of a number": lambda y, a: 2**y,
     "division by zero": lambda y, a: y / 0,
@@ -93,6 +96,45 @@ def test_gradients_are_torchs_at_the_kinks_too(name):
         actual = evaluate(gradients.get(variable, constant(0)), y, [a]).expand_as(y)
         defined = total.isfinite() & wanted.isfinite()
         torch.testing.assert_close(actual[defined], wanted[defined], rtol=1e-5, atol=1e-6)
+
+
+EXCEPTIONS = {
+    "y**-0.5": lambda y, a: y.signbit(),  # its tree is rsqrt's, and torch's two gradients differ at -0 and -inf
+    "clamp by tensors": lambda y, a: (a == a * 2 + 0.125) | (y == a) | (y == a * 2 + 0.125),  # ties: see the next test
+    "clamp": lambda y, a: (y == -1) | (y == 2) | (y == 0.5),
+    **{f"{owner}.clamp_{side}": torch.eq for owner in ("torch", "y") for side in ("min", "max")},
+}
+
+
+def every_value():
+    """Of bfloat16 and float16, with the infinities."""
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    values = torch.cat([patterns.view(dtype).float() for dtype in (torch.bfloat16, torch.float16)])
+    return values[~values.isnan()]
+
+
+def torch_gradients(fn, dtype, *inputs):
+    y, a = (values.to(dtype, copy=True).requires_grad_() for values in inputs)
+    results = fn(y.clone(), a)
+    results = [each for each in (results if isinstance(results, tuple) else (results,)) if each.requires_grad]
+    if not results:
+        return torch.zeros_like(y), torch.zeros_like(a)
+    return torch.autograd.grad(results, (y, a), [torch.ones_like(y)] * len(results), materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_are_torchs_over_the_whole_range(name):
+    """Evaluated in float32, wherever torch's own float32 gradient is right."""
+    y = every_value()
+    a = y[torch.randperm(len(y), generator=torch.Generator().manual_seed(0))]
+    singles, doubles = (torch_gradients(FUNCTIONS[name], dtype, y, a) for dtype in (torch.float32, torch.float64))
+    gradients = adjoints((expr, constant(1)) for expr in trace_epilogue(FUNCTIONS[name], 1))
+    for variable, single, double in zip((ACCUMULATOR, operand(0)), singles, doubles):
+        actual = evaluate(gradients.get(variable, constant(0)), y, [a], dtype=torch.float32).expand_as(y)
+        right = torch.isclose(single, double.float(), rtol=1e-5, atol=1e-6)
+        assert right.float().mean() > 0.2
+        right &= ~EXCEPTIONS[name](y, a) if name in EXCEPTIONS else True
+        torch.testing.assert_close(actual[right], double.float()[right], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("clamp", [lambda y, a: y.clamp(1, 2), torch.clamp_min, torch.clamp_max])
