@@ -137,12 +137,5 @@ def _remedies(selection: Selection, misses: list[tuple[Group, _Answer]]) -> list
     lines = []
     if any(registry.entries.has_stale(arch) for arch in {group.gpu.arch.name for group, _ in misses}):
         lines.append(f"The registry has stale entries. To rebuild them: {advice.refresh_command(registry.path)}")
-    for group, _ in misses:
-        if group.name in (selection.names or ()):
-            options = [advice.workload_argument(group.name), *(f"--dtype={dtype}" for dtype in selection.dtype or ())]
-        else:
-            options = [*advice.problem_options(group.layers[0].problem)]
-        options += ["--backward"] * selection.backward + ["--arch", group.gpu.arch.name]
-        command = advice.precompile_command(options, registry.path)
-        lines.append(f"To build what is missing: {command}")
+    lines += [f"To build what is missing: {selection.precompile_command(group)}" for group, _ in misses]
     return list(dict.fromkeys(lines))

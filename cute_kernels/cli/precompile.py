@@ -1,6 +1,8 @@
 """`cute-kernels precompile`."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -40,6 +42,11 @@ def precompile(
 
 def build_and_report(registry: Registry, requests: list[Request], jobs: int | None) -> bool:
     """Returns whether every request now has its kernels."""
+    return report_build(registry, partial(build.precompile, registry, requests, jobs))
+
+
+def report_build(registry: Registry, run: Callable[[build.Progress], build.Report]) -> bool:
+    """Runs a build under a progress bar, and says what came of it."""
     started = time.monotonic()
     screen = console(stderr=True)
     columns = ("Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -49,9 +56,7 @@ def build_and_report(registry: Registry, requests: list[Request], jobs: int | No
     ):
         row = bar.add_task("", total=None)
         try:
-            report = build.precompile(
-                registry, requests, jobs, lambda done, of: bar.update(row, completed=done, total=of)
-            )
+            report = run(lambda done, of: bar.update(row, completed=done, total=of))
         except build.BuildError as error:
             raise Failure(str(error)) from error
 
@@ -64,7 +69,7 @@ def build_and_report(registry: Registry, requests: list[Request], jobs: int | No
         f"Compiled {_kernels(report.compiled)} in {time.monotonic() - started:.1f} s; "
         f"{present} already present{f', {len(report.failed)} failed' if report.failed else ''}."
     )
-    archs = ", ".join(dict.fromkeys(request.arch for request in requests))
+    archs = ", ".join(dict.fromkeys(wanted.arch for wanted in (*report.needed, *report.refused)))
     say(f"Needed for {archs}: {_kernels(report.needed)}. Registry: {registry.path}")
     return not (report.refused or report.failed)
 

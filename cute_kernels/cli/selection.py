@@ -17,7 +17,7 @@ from ..architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
 from ..errors import UnsupportedProblem
 from ..problems.gradients import training_tasks
 from ..problems.tasks import Forward, Task
-from ..registry import Registry, Request
+from ..registry import Registry, Request, advice
 from ..stored import from_json
 from ..workloads.fields import dtype_named, parse
 from ..workloads.layers import DEFAULT_DTYPE, OPS, Layer, layer_from_json
@@ -92,11 +92,19 @@ class Selection:
             raise BadInput(f"--arch: {error}") from error
         return [local if local and local.arch == gpu.arch else gpu for gpu in named]
 
+    def require_only(self, gpu: Gpu) -> None:
+        """For a command that runs kernels."""
+        if self.gpus != [gpu]:
+            raise BadInput(f"--arch must be left out or be {gpu.arch.name}, which is this GPU's")
+
+    def dtypes(self) -> list[str]:
+        names = [name for given in self.dtype or [DEFAULT_DTYPE] for name in given.split(",")]
+        return list(dict.fromkeys(map(dtype_named, names)))
+
     def workload_groups(self, required: bool = True) -> list[Group]:
         """Reads every file first, so that bad input stops a command before it does anything."""
         try:
-            names = [name for given in self.dtype or [DEFAULT_DTYPE] for name in given.split(",")]
-            dtypes = dict.fromkeys(map(dtype_named, names))
+            dtypes = self.dtypes()
             read = [(name, workloads.load(name, dtype).layers) for name in self.names or () for dtype in dtypes]
             if fields := self._inline_fields():
                 read += [("command line", [layer_from_json(fields, dtype)]) for dtype in dtypes]
@@ -120,6 +128,15 @@ class Selection:
             for layer in group.layers
             for task in self.tasks(layer)
         ]
+
+    def precompile_command(self, group: Group) -> str:
+        """The one that builds this group's kernels."""
+        if group.name in (self.names or ()):
+            options = [advice.workload_argument(group.name), *(f"--dtype={dtype}" for dtype in self.dtype or ())]
+        else:
+            options = [*advice.problem_options(group.layers[0].problem)]
+        options += ["--backward"] * self.backward + ["--arch", group.gpu.arch.name]
+        return advice.precompile_command(options, self.registry.path)
 
     def _inline_fields(self) -> dict[str, Any]:
         lists = ("input", "weight", "stride", "padding", "dilation", "output_padding")

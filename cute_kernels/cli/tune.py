@@ -26,8 +26,7 @@ def tune(
     """Time each layer's best plans on this GPU beside torch, and store the fastest right one."""
     registry, groups = selection.registry, selection.workload_groups()
     gpu, timer = _bench()
-    if selection.gpus != [gpu]:
-        raise BadInput(f"--arch must be left out or be {gpu.arch.name}, which is this GPU's")
+    selection.require_only(gpu)
     requests = [request for request in selection.requests(groups, candidates) if isinstance(request.task, Product)]
     requests = [
         request for request in requests if request.task.macs and not (resume and registry.tuned(request.task, gpu))

@@ -22,7 +22,11 @@ def refresh_command(registry: Path) -> str:
 
 
 def precompile_command(options: list[str], registry: Path) -> str:
-    return " ".join(map(_quoted, ["cute-kernels", "precompile", *options, "--registry", str(registry)]))
+    return command_line(["precompile", *options], registry)
+
+
+def command_line(arguments: list[str], registry: Path) -> str:
+    return " ".join(map(_quoted, ["cute-kernels", *arguments, "--registry", str(registry)]))
 
 
 def workload_argument(name: str) -> str:

@@ -44,6 +44,11 @@ _PROTOTYPES = {
 }
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest release of CUDA that the driver supports."""
+    return divmod(_call(cuda.cuDriverGetVersion) // 10, 100)
+
+
 class CudaDriver:
     """Touches the driver only once it is given a CUDA device, so any other device is refused on any machine."""
 
@@ -160,7 +165,7 @@ def _load_function(cubin: bytes, symbol: str) -> Any:
     try:  # a driver that loads lazily may look at the code only in the second call
         return _call(cuda.cuModuleGetFunction, _call(cuda.cuModuleLoadData, cubin), symbol.encode())
     except RuntimeError as error:
-        raise CubinRefused(str(error), divmod(_call(cuda.cuDriverGetVersion) // 10, 100)) from None
+        raise CubinRefused(str(error), driver_version()) from None
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """Finds a task's fastest plan by timing the cost model's best few."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -7,11 +8,13 @@ from math import prod
 import torch
 
 from .. import planning
+from ..errors import UnsupportedProblem
 from ..planning.plans import Choice
 from ..problems.tasks import Task
 from ..registry import Registry, Tuned
+from ..registry.worker import CompileError
 from ..runtime.active import active_driver
-from ..runtime.binding import bind
+from ..runtime.binding import BoundPlan, bind
 from ..runtime.cache import forget_plans
 from .rival import rival
 from .timer import Contender, Timer
@@ -43,9 +46,7 @@ def measure(task: Task, registry: Registry, timer: Timer, candidates: int) -> Ou
     device = timer.clock.device
     gpu, trial = active_driver().describe(device), Trial(task, device)
     inputs = trial.inputs
-    # With nothing runnable, binding the default plan raises the error that says what to build.
-    choices: list[Choice | None] = [*registry.candidates(task, gpu, candidates)]
-    bound = [bind(task, inputs, choice=choice, registry=registry) for choice in choices or [None]]
+    bound = _bound(task, inputs, registry.candidates(task, gpu, candidates), registry)
     wrong = {each.plan.choice: fault for each in bound if (fault := trial.fault(each))}
     del trial
     ours: dict[Choice, Contender] = {each.plan.choice: each for each in bound if each.plan.choice not in wrong}
@@ -69,6 +70,17 @@ def measure(task: Task, registry: Registry, timer: Timer, candidates: int) -> Ou
         choice: 1e6 * seconds for choice in times if (seconds := planning.predicted_seconds(task, gpu, choice))
     }
     return Outcome(tuned, times, predicted, wrong)
+
+
+def _bound(task: Task, inputs: Sequence[torch.Tensor], choices: list[Choice], registry: Registry) -> list[BoundPlan]:
+    """Those that compile and fit this GPU. With none, binding the default plan raises the error that says why."""
+    bound = []
+    for choice in choices:
+        try:
+            bound.append(bind(task, inputs, choice=choice, registry=registry))
+        except (CompileError, UnsupportedProblem) as error:
+            warnings.warn(f"a candidate is left out: {error}", RuntimeWarning, stacklevel=2)
+    return bound or [bind(task, inputs, registry=registry)]
 
 
 def fill_for_timing(

@@ -14,6 +14,8 @@ from cute_kernels.models import conversion
 from cute_kernels.models.compile.backend import compile_graph
 from cute_kernels.models.layers import slower_than_torch
 from cute_kernels.problems.tasks import Forward
+from cute_kernels.registry import compiler
+from cute_kernels.registry.worker import CompileError
 from cute_kernels.runtime.cache import forget_plans
 from cute_kernels.tuning import on_demand
 from cute_kernels.tuning.timer import Timer
@@ -160,6 +162,20 @@ def test_out_of_memory_leaves_the_layer_untuned_and_is_not_tried_again(gpu, regi
         model(X)
     forget_plans()
     assert len(launched(gpu, model)) == 1 and clock.captures == 1 and not list(registry.tunings)
+
+
+def test_a_candidate_that_does_not_compile_is_left_out(gpu, registry, clock, monkeypatch):
+    first, second = registry.candidates(TASK, gpu.gpu, 2)
+
+    def compile_binary(spec, arch, compile=compiler.compile_binary):
+        if spec == first.kernel:
+            raise CompileError("ptxas refused it")
+        return compile(spec, arch)
+
+    monkeypatch.setattr(compiler, "compile_binary", compile_binary)
+    with pytest.warns(RuntimeWarning, match="left out: ptxas refused it"):
+        ck.convert(layer(), tune=True)(X)
+    assert registry.tuned(TASK, gpu.gpu).choice == second
 
 
 def test_with_no_kernels_the_call_says_what_to_build(monkeypatch):

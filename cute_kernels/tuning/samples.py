@@ -1,0 +1,66 @@
+"""What `check` runs when it is given no workload: small tasks that between them reach every kind of kernel.
+
+A new mainloop is picked up by itself, and so is a new route that one of these tasks can take. Anything else needs a
+task here. tests/tuning/test_samples.py fails if a kind of task or a family of kernels has none.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from .. import planning
+from ..architectures import Architecture, Gpu
+from ..epilogue import apply, operand
+from ..planning.plans import Choice
+from ..problems import ConvProblem, LinearProblem
+from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
+from ..problems.tensor_type import DTYPE_BYTES, TensorType
+from ..specs.gemm import GemmSpec
+
+# Ranked for so few SMs, small tasks get the tiles of real layers, and the same kernels on every chip of a kind.
+_RANKING_SM_COUNT = 4
+
+
+def sample_choices(arch: Architecture, dtype: str) -> Iterator[tuple[Task, Choice]]:
+    """Each task's best choice, and the best that adds a trait which no earlier one had."""
+    seen: set[Hashable] = set()
+    for task in _tasks(dtype):
+        for rank, choice in enumerate(planning.choices(task, Gpu(arch, _RANKING_SM_COUNT))):
+            traits = set(_traits(choice))
+            if rank == 0 or not traits <= seen:
+                seen |= traits
+                yield task, choice
+
+
+def mainloop(spec: GemmSpec) -> str:
+    return f"fragments{spec.fragments}" if spec.fragments else "wgmma"
+
+
+def _traits(choice: Choice) -> Iterator[Hashable]:
+    yield choice.route
+    if isinstance(spec := choice.kernel, GemmSpec):
+        yield from (mainloop(spec), spec.schedule, ("split", choice.splits > 1))
+        yield from (("multicast", side.loader) for side in (spec.a, spec.b) if side.multicast)
+
+
+def _tasks(dtype: str) -> Iterator[Task]:
+    """No extent fills its last tile, and no two axes are alike."""
+    conv = ConvProblem((3, 56, 15, 11), (120, 56, 3, 3), padding=1, dtype=dtype)
+    strided = replace(conv, stride=2)
+    depthwise = replace(conv, weight=(56, 1, 3, 3), groups=56)
+    image = TensorType(conv.output, dtype)
+
+    yield Forward(LinearProblem((500, 456), (248, 456), dtype=dtype))
+    yield Forward(LinearProblem((5, 1096), (56, 1096), dtype=dtype))  # few rows and a long sum, as in decoding
+    yield Forward(replace(conv, bias=True, residual=True, activation="relu"))
+    yield from (kind(strided) for kind in (InputGradient, WeightGradient))
+    yield Forward(ConvProblem((1, 16, 4, 5, 6), (24, 16, 2, 3, 3), padding=1, dilation=(2, 1, 1), dtype=dtype))
+    yield Forward(ConvProblem((2, 16, 200), (24, 16, 3), stride=9, dtype=dtype))  # a stride beyond TMA's
+    yield Forward(ConvProblem((2, 3, 21, 17), (24, 3, 7, 7), stride=2, padding=3, dtype=dtype))  # a stem
+    yield Forward(ConvProblem((2, 3, 20, 28), (24, 3, 4, 4), stride=4, dtype=dtype))  # patches
+    yield Forward(replace(conv, memory_format="contiguous"))
+    yield Forward(LinearProblem((40000, 16), (8, 16), dtype=dtype))  # more tiles than a GPU has SMs
+    yield from (Forward(replace(strided, dtype=other)) for other in DTYPE_BYTES if other != dtype)
+    yield from (kind(depthwise) for kind in (Forward, InputGradient, WeightGradient))
+    yield Forward(LinearProblem((5, 0), (24, 0), bias=True, dtype=dtype))
+    yield Pointwise(image.shape, (operand(0) * apply("sigmoid", operand(1)),), (image, image), (dtype,), True)
+    yield Sum(image, TensorType((1, image.shape[1], 1, 1), dtype), True)
