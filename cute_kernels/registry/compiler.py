@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..specs.kernel import Binary, KernelSpec
-from .worker import CompileError, Worker
+from .worker import Worker
 
 MISSING = "the compiler, nvidia-cutlass-dsl, is not installed or cannot be imported"
 KERNELS_PER_PROCESS = 64  # each leaks a few megabytes, and a new process costs about as much as two kernels
@@ -27,17 +27,14 @@ class _Pool:
 
     @contextmanager
     def worker(self) -> Iterator[Worker]:
+        worker = self._take() or Worker()
         try:
-            worker = self._take() or Worker()
-            try:
-                yield worker
-            finally:
-                if worker.has_dsl and worker.compiled < KERNELS_PER_PROCESS:
-                    self._idle.append(worker)
-                else:
-                    worker.stop()
-        except OSError as error:
-            raise CompileError(f"the compiler cannot be run: {error}") from error
+            yield worker
+        finally:
+            if worker.has_dsl and worker.compiled < KERNELS_PER_PROCESS:
+                self._idle.append(worker)
+            else:
+                worker.stop()
 
     def trim(self, keep: int = 0) -> None:
         while len(self._idle) > keep and (worker := self._take()):

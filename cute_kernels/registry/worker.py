@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import connection, spawn
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..specs.kernel import Binary, KernelSpec
 from .sources import kernel_sources
 
 _PROGRAM = Path(__file__).with_name("worker_main.py").read_bytes()
+_HANGUPS = (EOFError, BrokenPipeError, ConnectionResetError, OSError)  # the last, in the middle of a message
 _LAST_WORDS = 600  # characters of a dead process's output that its error quotes
 
 # Held to open or close a pipe. A fork waits for it, so a child inherits only pipes that it knows of and can close.
@@ -33,7 +35,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.compiled = 0
-        with _plumbing:
+        with _plumbing, _preparing():
             self._connection, theirs = connection.Pipe()
             with theirs:
                 self._process = subprocess.Popen(
@@ -63,7 +65,7 @@ class Worker:
 
     def compile(self, spec: KernelSpec, arch: str) -> Binary:
         self.compiled += 1
-        with _plumbing:  # tempfile has a lock of its own, which a child must not inherit taken
+        with _plumbing, _preparing():  # tempfile has a lock of its own, which a child must not inherit taken
             scratch = tempfile.mkdtemp(prefix="cute-kernels-")  # here, so that it goes even if the process dies
         try:
             return self._ask((spec, arch, scratch))
@@ -88,13 +90,13 @@ class Worker:
             while self._read_output(printed, connection.wait([self._output, self._connection])):
                 pass
             result, failure = self._connection.recv()
-        except (EOFError, OSError):
+        except BaseException as error:
+            if type(error) not in _HANGUPS:  # Ctrl-C or the caller's alarm: this answer must not pass for the next
+                self.stop()
+                raise
             printed += self._output.read()
             self.stop()
             raise CompileError(_obituary(self._process.returncode, printed.decode(errors="replace"))) from None
-        except BaseException:  # such as Ctrl-C; the answer must not be taken for the next kernel's
-            self.stop()
-            raise
         if printed:
             print(printed.decode(errors="replace"), end="", file=sys.stderr)
         if failure:
@@ -115,6 +117,14 @@ def kill_all() -> None:
     """Any thread that waits for a worker gets a CompileError."""
     for worker in list(_running):
         worker._process.kill()
+
+
+@contextmanager
+def _preparing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CompileError(f"the compiler cannot be run: {error}") from error
 
 
 def _obituary(status: int, printed: str) -> str:

@@ -18,7 +18,7 @@ import sys
 from dataclasses import replace
 import cute_kernels as ck
 from cute_kernels import runtime, workloads
-from cute_kernels.tasks import Forward
+from cute_kernels.problems.tasks import Forward
 assert ck.__file__.startswith(sys.argv[1]), ck.__file__
 problems = [layer.problem for layer in workloads.load("resnet50").layers]
 for batch in (1, 3, 32, 1000):

@@ -26,6 +26,8 @@ COPY = planning.copy_kernels("bfloat16")[0]
 # In place of kernels/compile.py. The "architecture" is what it should do.
 STAND_IN = """
 import os, sys, time
+from glob import glob
+from pathlib import Path
 from ..specs.kernel import Binary
 
 def compile_kernel(spec, arch):
@@ -152,6 +154,31 @@ except RuntimeError as error:
     assert (site.folder / "registry").exists() != refused
 
 
+def test_so_is_a_change_between_the_registrys_import_and_the_runtimes(site):
+    script = """
+with open("cute_kernels/specs/gemm.py", "a") as file:
+    file.write("A = 1")
+assert Registry().resolve(*MISS)
+import cute_kernels.runtime
+try:
+    Registry().resolve(*MISS)
+except RuntimeError as error:
+    print(error)
+"""
+    assert "restart the process" in site.run(PRELUDE + script)
+
+
+def test_a_build_runs_its_jobs_at_once_and_leaves_one_worker(site):
+    site.environment["ORDER"] = "Path(f'{os.getpid()}.pid').touch()\nwhile len(glob('*.pid')) < 3: time.sleep(0.01)"
+    script = """
+from cute_kernels.registry import build
+kernels = [build.Kernel(spec, "sm_90a") for spec in planning.copy_kernels("bfloat16")]
+assert len(build.build(Registry(), kernels, jobs=3).compiled) == len(kernels) > 3
+print(sorted(os.path.exists(f"/proc/{path.stem}") for path in Path().glob("*.pid")))
+"""
+    assert site.run(PRELUDE + script) == "[False, False, True]\n"
+
+
 def test_a_compiler_is_given_no_module_that_the_digest_leaves_out(site):
     out = site.run(
         PRELUDE
@@ -195,19 +222,20 @@ assert os.listdir("tmp") == []
     )
 
 
-def test_an_interrupted_call_does_not_leave_its_answer_to_the_next(site):
-    site.run(
-        PRELUDE
-        + """
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
+def test_an_interrupted_call_does_not_leave_its_answer_to_the_next(site, error):
+    script = f"""
+import signal
+def interrupt(*_):
+    raise {error}
+signal.signal(signal.SIGALRM, interrupt)
 first = pid()
 try:
-    pid("os.kill(os.getppid(), 2); stall()")
-except KeyboardInterrupt:
-    assert pid("'next'") != first
-else:
-    assert False
+    pid("import signal; os.kill(os.getppid(), signal.SIGALRM); stall()")
+except {error}:
+    print(pid("'next'") != first)
 """
-    )
+    assert site.run(PRELUDE + script) == "True\n"
 
 
 def test_racing_threads_compile_a_kernel_once(site):
