@@ -69,7 +69,7 @@ def report_build(registry: Registry, run: Callable[[build.Progress], build.Repor
         f"Compiled {_kernels(report.compiled)} in {time.monotonic() - started:.1f} s; "
         f"{present} already present{f', {len(report.failed)} failed' if report.failed else ''}."
     )
-    archs = ", ".join(dict.fromkeys(wanted.arch for wanted in (*report.needed, *report.refused)))
+    archs = ", ".join(dict.fromkeys([kernel.arch for kernel in report.needed] + [each.arch for each in report.refused]))
     say(f"Needed for {archs}: {_kernels(report.needed)}. Registry: {registry.path}")
     return not (report.refused or report.failed)
 

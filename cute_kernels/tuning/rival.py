@@ -35,7 +35,7 @@ def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
     graph = make_fx(pointwise, tracing_mode="fake")(*examples)
     try:
         # Straight to Inductor. Dynamo would count each layer against one function's limit, and then run eagerly.
-        compiled = torch._inductor.compile(graph, examples, {"triton.cudagraphs": False})
+        compiled = torch._inductor.compile(graph, [*examples], {"triton.cudagraphs": False})
         compiled(*examples)
     except torch.OutOfMemoryError:
         raise
