@@ -121,7 +121,8 @@ def test_a_recording_by_both_routes_opens():
 
 
 def load_with_an_allow_list(path):
-    forward = type(ck.convert(nn.Linear(1, 1)).forward)
+    from cute_kernels.ops.conversion import _ConvertedForward as forward
+
     layers = [nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Flatten, nn.Linear]
     with torch.serialization.safe_globals([*layers, forward, ck.Report, ck.ConvProblem, ck.LinearProblem]):
         return torch.load(path, weights_only=True)

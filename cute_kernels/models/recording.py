@@ -1,12 +1,13 @@
 """`record`: collects the problems that a model runs, as a workload for `cute-kernels precompile`."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedProblem
@@ -14,13 +15,26 @@ from ..ops.observers import observing
 from ..ops.support import refusal
 from ..problems import ConvProblem, Problem
 from ..problems.tensor_type import dense_strides
+from ..runtime.active import active_driver
 from ..workloads import Layer, Workload
 from .layers import FUNCTION_NAMES, TorchCall, are_plain
+
+# What stands for a meta tensor's values. A size of one divides and leaves no tensor empty, and a check finds no fault.
+_READS = {
+    Tensor.item: lambda tensor: _stand_in(tensor).item(),
+    Tensor.tolist: lambda tensor: _stand_in(tensor).tolist(),
+    Tensor.__bool__: lambda tensor: bool(_stand_in(tensor)),
+    Tensor.__int__: lambda tensor: int(_stand_in(tensor)),
+    Tensor.__float__: lambda tensor: float(_stand_in(tensor)),
+    Tensor.__index__: lambda tensor: _stand_in(tensor).__index__(),
+}
+
+_recordings: list[Workload] = []
 
 
 @contextmanager
 def record() -> Iterator[Workload]:
-    """Gives a workload that gains every problem run inside the block. Meta tensors will do, so no GPU is needed.
+    """Gives a workload that gains every problem run inside the block. Meta or CPU tensors will do, with no GPU.
 
     Calls of this library, converted models and models compiled with its backend are recorded as they run, epilogues
     included. Torch's own convolution and linear calls are recorded as `convert` would run them.
@@ -35,8 +49,32 @@ def record() -> Iterator[Workload]:
         else:
             workload.layers[place] = Layer(problem, workload.layers[place].count + 1)
 
-    with observing(add), _StockCalls(add):
-        yield workload
+    _recordings.append(workload)
+    try:
+        with observing(add), _StockCalls(add):
+            yield workload
+    finally:
+        _recordings.remove(workload)
+
+
+def stands_for_gpu(device: torch.device) -> bool:
+    """Whether this is a CPU on which a converted model is being recorded, with its real values."""
+    if not _recordings or device.type != "cpu":
+        return False
+    try:
+        active_driver().describe(device)
+    except UnsupportedProblem:
+        return True
+    return False
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    warnings.warn(
+        "the model reads the value of a meta tensor, and is given 1 or False; if its layers or their sizes depend on "
+        "that value, record it on the CPU",
+        stacklevel=1,
+    )
+    return torch.full(tensor.shape, tensor.dtype != torch.bool, dtype=tensor.dtype, device="cpu")
 
 
 class _StockCalls(TorchFunctionMode):
@@ -46,13 +84,15 @@ class _StockCalls(TorchFunctionMode):
         self._add = add
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READS and args[0].is_meta:
+            return _READS[function](args[0])
         result = function(*args, **(kwargs or {}))
         if torch.compiler.is_compiling() or function not in FUNCTION_NAMES:
             return result
         call = TorchCall.of(function, args, kwargs or {})
         if not are_plain(*call.tensors):
             return result
-        if isinstance(call.weight, nn.Parameter):  # which `convert` would store channels-last
+        if isinstance(call.weight, nn.Parameter):  # with which `convert` gives a channels-last result
             strides = dense_strides(call.weight.shape, channels_last=True)
             call = replace(call, weight=call.weight.new_empty_strided(call.weight.shape, strides))
         try:

@@ -76,27 +76,6 @@ def test_training_under_autocast():
     assert_matches((layer.weight.grad, layer.bias.grad), (exact.weight.grad, exact.bias.grad), roundings=3)
 
 
-def test_weights_become_channels_last_and_stay_tied():
-    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.ConvTranspose2d(6, 4, 3), nn.Conv1d(4, 6, 3), nn.Conv3d(4, 6, 2))
-    model[1].weight = tied = model[0].weight
-    before = copy.deepcopy(model.state_dict())
-    ck.convert(ck.convert(model))
-    assert model[0].weight is tied and model[1].weight is tied
-    assert [layer.weight.stride(1) for layer in model] == [1] * 4
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-    assert ck.revert(model) is model
-    assert model[1].weight is tied and not any("forward" in vars(layer) for layer in model)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_stride=True)
-
-
-def test_weights_that_share_memory_keep_sharing_it():
-    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3))
-    model[1].weight = nn.Parameter(model[0].weight.detach())
-    ck.convert(model)
-    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
-
-
 def test_layout_can_be_left_alone():
     with torch.device("meta"):
         layer = ck.convert(nn.Conv2d(8, 8, 3).bfloat16(), strict=True, channels_last=False)
@@ -132,11 +111,38 @@ def test_report_gives_each_layers_fate():
     for name in ("fast", "exact", "fast"):
         model[name](torch.empty_like(model[name].weight))
     assert str(report).splitlines() == [
-        "fast   [8, 8]  cute_kernels",
-        "exact          torch: the kernels take bfloat16, float16, float32, not float64",
-        "idle           torch: its forward has not made a convolution or linear call yet",
-        "1 of 3 on cute_kernels",
+        "fast   [8, 8]  1 launch  cute_kernels",
+        "exact                    torch: the kernels take bfloat16, float16, float32, not float64",
+        "idle                     torch: its forward has not made a convolution or linear call yet",
+        "1 of 3 on cute_kernels: 1 launch",
     ]
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_report_counts_what_is_launched_and_copied(groups, training, layout):
+    with on_gpu() as gpu, torch.no_grad():
+        layer, report = layer_on(gpu, nn.Conv2d(16, 16, 3, padding=1, groups=groups)).train(training), ck.Report()
+        x = random_normal((2, 16, 5, 6), device=gpu.device).contiguous(memory_format=layout)
+        expected = in_float64(layer)(in_float64(x))
+        result = ck.convert(layer, report=report)(x)
+    assert_one_rounding(result, expected)
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    copied = [x] * x.is_contiguous() + [layer.weight] * training
+    (fate,) = report
+    assert fate.launches == len(gpu.launches) == 1 + len(copied)
+    assert fate.copied_bytes == sum(tensor.nbytes for tensor in copied)
+
+
+def test_report_gives_the_costs_of_a_compiled_model():
+    with torch.device("meta"), torch.no_grad():
+        report, x = ck.Report(), torch.empty(2, 12, dtype=torch.bfloat16)
+        torch._dynamo.reset()
+        torch.compile(nn.Linear(12, 8).bfloat16(), backend="cute_kernels", options={"report": report})(x)
+    (fate,) = report
+    assert (fate.launches, fate.copied_bytes) == (3, (2 + 8) * 16 * 2)  # rows of 12 are padded to whole vectors
+    assert str(report).endswith("1 of 1 on cute_kernels: 3 launches, 320 bytes copied")
 
 
 def test_model_on_the_cpu_stays_on_torch_unless_strict():

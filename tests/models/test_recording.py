@@ -9,6 +9,7 @@ import cute_kernels as ck
 from cute_kernels import workloads
 from tests.harness import on_gpu
 
+from .modelling import assert_matches
 from .test_models import convnext, hifigan, vae
 
 
@@ -64,3 +65,48 @@ def test_meta_records_what_a_gpu_runs():
     on_meta = recorded(ck.convert(copy.deepcopy(model).to("meta", torch.bfloat16)), shape)
     with on_gpu() as gpu:
         assert recorded(ck.convert(model.to(gpu.device, torch.bfloat16)), shape, gpu.device) == on_meta
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(8, 8, 3), nn.Conv2d(8, 16, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        if y.isnan().any():
+            raise ValueError("not a number")
+        return self.second(y / (1 + y.abs().max().item() + float(y.sum()) ** 2)).relu()
+
+
+@pytest.mark.parametrize(
+    "route",
+    [lambda model: model, ck.convert, lambda model: torch.compile(model, backend="cute_kernels")],
+    ids=["plain", "converted", "compiled"],
+)
+def test_a_model_that_reads_values_is_recorded_on_meta(route):
+    with pytest.warns(UserWarning, match="record it on the CPU"):
+        layers = recorded(route(Gated().to("meta", torch.bfloat16)), (2, 8, 5, 6))
+    assert [layer.problem.weight for layer in layers] == [(8, 8, 3, 3), (16, 8, 1, 1)]
+
+
+def codec():
+    """Its padding is computed from buffers, so only real values give the right shapes."""
+    from transformers import EncodecConfig, EncodecModel
+
+    config = EncodecConfig(hidden_size=16, num_filters=16, upsampling_ratios=[2], num_lstm_layers=1)
+    return EncodecModel(config).decoder, (1, 16, 12)
+
+
+@pytest.mark.parametrize("make", [lambda: (Gated(), (2, 8, 5, 6)), codec])
+def test_the_cpu_records_what_a_gpu_runs(make):
+    model, shape = make()
+    x, report = torch.ones(shape).bfloat16(), ck.Report()
+    expected = model.bfloat16().eval().requires_grad_(False)(x)
+    with ck.record() as workload, torch.no_grad():
+        assert_matches(ck.convert(model, strict=True, report=report)(x), expected.double())
+    assert all(fate.launches for fate in report)
+    with pytest.raises(ck.UnsupportedProblem):
+        model(x)
+    with on_gpu() as gpu:
+        assert recorded(model.to(gpu.device), shape, gpu.device) == workload.layers

@@ -10,7 +10,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import cute_kernels as ck
-from cute_kernels.models import conversion
+from cute_kernels.models import redirection
 from cute_kernels.models.compile.backend import compile_graph
 from cute_kernels.models.layers import slower_than_torch
 from cute_kernels.problems.tasks import Forward
@@ -112,7 +112,7 @@ def test_a_layer_met_during_a_graph_capture_is_tuned_at_a_later_call(gpu, regist
     with monkeypatch.context() as capturing:
         capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         assert not on_demand.can_time(torch.device("cuda"))
-        for module in (conversion, on_demand):
+        for module in (redirection, on_demand):
             capturing.setattr(module, "can_time", lambda device: False)
         assert len(launched(gpu, model)) == 1
         assert slower_than_torch(PROBLEM, X.device, tune=True) is None and clock.captures == 0

@@ -1,0 +1,44 @@
+"""What one forward call of a layer launches and copies, by its plan. Nothing is compiled or run."""
+
+from collections.abc import Sequence
+from math import gcd
+
+import torch
+from torch import Tensor
+
+from .. import planning
+from ..architectures import DEFAULT_ARCHITECTURE, Gpu
+from ..layouts.linear import VECTOR_BYTES
+from ..planning.plans import Placement
+from ..planning.region import Pointer
+from ..problems import Problem
+from ..problems.tasks import Forward
+from ..problems.tensor_type import dense_strides
+from ..registry import Registry
+from ..runtime.active import active_driver
+from ..specs.simt import CopySpec, TransposeSpec
+
+
+def cost_of(problem: Problem, tensors: Sequence[Tensor] = (), device: torch.device | None = None) -> tuple[int, int]:
+    """The launches, and the bytes that layout copies stage. `tensors` are the first inputs; the others are dense."""
+    task = Forward(problem)
+    real = device is not None and device.type != "meta"
+    gpu = active_driver().describe(device) if device and real else Gpu.named(DEFAULT_ARCHITECTURE)
+    tuned = Registry.default().tuned(task, gpu) if real else None
+    rank = len(problem.output)
+    placements = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in task.inputs]
+    for position, tensor in enumerate(tensors):
+        placements[position] = _placement(tensor, task.inputs[position].shape, placements[position])
+    plan = planning.plan(task, gpu, tuned.choice if tuned else None, placements)
+
+    copies = [launch for launch in plan.launches if isinstance(launch.spec, CopySpec | TransposeSpec)]
+    touched = {each.buffer for launch in copies for each in launch.arguments if isinstance(each, Pointer)}
+    workspaces = enumerate(plan.workspaces, start=len(task.inputs) + len(task.outputs))
+    return len(plan.launches), sum(workspace.nbytes for buffer, workspace in workspaces if buffer in touched)
+
+
+def _placement(tensor: Tensor, shape: tuple[int, ...], dense: Placement) -> Placement:
+    """An unbatched tensor lacks the first axis, whose stride, like that of any axis of one element, is arbitrary."""
+    own = (0, *tensor.stride())[-len(shape) :]
+    strides = tuple(int(mine) if extent > 1 else usual for extent, mine, usual in zip(shape, own, dense.strides))
+    return Placement(strides, gcd(int(tensor.storage_offset()) * tensor.element_size(), VECTOR_BYTES))
