@@ -92,13 +92,14 @@ class SharedMemory:
     # An mbarrier owns its bytes from mbarrier.init to mbarrier.inval
 
     def place_mbarrier(self, team, lanes, start):
-        stop, known = start + MBARRIER_BYTES, known_to_all(team, lanes)
+        stop = start + MBARRIER_BYTES
         self.check_range(start, stop)
         if start % MBARRIER_BYTES:
             raise Misaligned(f"an mbarrier at {start:#x} is not on a multiple of {MBARRIER_BYTES}")
-        units = np.full(lanes.count, start // MBARRIER_BYTES)
-        self._check_writes(team, lanes, units, MBARRIER_BYTES, known, OverwrittenInUse)
-        self._check_reads(team, lanes, units, MBARRIER_BYTES, known)
+        if self._ordinary or self._asynchronously_read_at or self._loader is not None:  # mostly nothing came before
+            units, known = np.full(lanes.count, start // MBARRIER_BYTES), known_to_all(team, lanes)
+            self._check_writes(team, lanes, units, MBARRIER_BYTES, known, OverwrittenInUse)
+            self._check_reads(team, lanes, units, MBARRIER_BYTES, known)
         self._in_mbarrier[start:stop] = True
         self._mbarriers = _covering(self._mbarriers, start, stop)
 

@@ -60,6 +60,20 @@ def skipping_waits(role):
     return replacing(r"(mbarrier\.try_wait\S*\s+([%\w]+),[^;]*;)", skip)
 
 
+def adding_an_mbarrier(offset):
+    def edit(ptx):
+        memory = re.search(r"\.extern \.shared [^;]* ([\w$]+)\[\]", ptx)[1]
+        extra = f"mbarrier.init.shared.b64 [{memory}+{offset}], 1;"
+        return replacing(r"(?s)\A(.*?mbarrier\.init[^;]*;)", rf"\1 {extra}")(ptx)
+
+    return edit
+
+
+def shifting_descriptors(rows):
+    product = r"(wgmma\.mma_async[^}]*\}),\s*(\S+),([^;]*;)"
+    return replacing(product, rf"{{ .reg .b64 shifted; add.s64 shifted, \2, {8 * rows}; \1, shifted, \3 }}")
+
+
 FAULTS = {
     "no wait for a full stage": (skipping_waits("consumer"), ReadBeforeWait),
     "no wait for an empty stage": (skipping_waits("producer"), (OverwrittenInUse, IllegalOperation)),
@@ -74,6 +88,9 @@ FAULTS = {
     "no release": (replacing(r"mbarrier\.arrive\.shared[^;]*;"), Deadlock),
     "too many bytes expected": (adding_bytes(16), Deadlock),
     "too few bytes expected": (adding_bytes(-16), Deadlock),
+    "an mbarrier among the tiles": (adding_an_mbarrier(4096), IllegalOperation),
+    "a descriptor one row into its swizzle": (shifting_descriptors(1), IllegalOperation),
+    "one barrier for both consumers": (replacing(r"(bar\.sync\s+)[%\w]+, 128;", r"\g<1>9, 128;"), IllegalOperation),
     "too many registers": (replacing(r"(setmaxnreg\.inc\S*\s+)\d+", r"\g<1>256"), RegisterBudget),
 }
 
