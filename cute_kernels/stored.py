@@ -2,19 +2,32 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T", bound=type)
-
-_CLASSES: dict[str, type] = {}
-_TAGS: dict[type, str] = {}
+Fields = dict[str, Any]
 
 
-def stored(tag: str) -> Callable[[T], T]:
-    """Lets a dataclass be stored. Its tag and field names become part of the format; new fields need defaults."""
+class _Form(NamedTuple):
+    cls: type
+    tag: str
+    added: tuple[str, ...]
+    upgrade: Callable[[Fields], Fields]
+
+
+_BY_TAG: dict[str, _Form] = {}
+_BY_CLASS: dict[type, _Form] = {}
+
+
+def stored(tag: str, added: tuple[str, ...] = (), upgrade: Callable[[Fields], Fields] = dict) -> Callable[[T], T]:
+    """Lets a dataclass be stored. Its tag and field names become part of the format.
+
+    A task's JSON names its records, so a field that was `added` after a release is left out while it has its default.
+    `upgrade` takes the fields of any earlier format to today's.
+    """
 
     def register(cls: T) -> T:
-        _CLASSES[tag], _TAGS[cls] = cls, tag
+        _BY_TAG[tag] = _BY_CLASS[cls] = _Form(cls, tag, added, upgrade)
         return cls
 
     return register
@@ -23,10 +36,12 @@ def stored(tag: str) -> Callable[[T], T]:
 def to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return [to_json(item) for item in value]
-    if type(value) in _TAGS:
-        fields = {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
-        return {"type": _TAGS[type(value)], **fields}
-    return value
+    form = _BY_CLASS.get(type(value))
+    if form is None:
+        return value
+    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init)
+    kept = {field.name: item for field, item in fields if field.name not in form.added or item != field.default}
+    return {"type": form.tag, **{name: to_json(item) for name, item in kept.items()}}
 
 
 def from_json(data: Any) -> Any:
@@ -36,6 +51,7 @@ def from_json(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     try:
-        return _CLASSES[data["type"]](**{name: from_json(item) for name, item in data.items() if name != "type"})
+        form = _BY_TAG[data["type"]]
+        return form.cls(**form.upgrade({name: from_json(item) for name, item in data.items() if name != "type"}))
     except (KeyError, TypeError) as error:
         raise ValueError(f"not a stored {data.get('type', 'value')}: {error}") from error

@@ -29,6 +29,11 @@ def choose(condition: Index, if_true: Index, if_false: Index) -> Index:
     return if_true if condition else if_false
 
 
+@singledispatch
+def within(position: Index, extent: Index) -> Index:
+    return (position >= 0) & (position < extent)
+
+
 def ceil_div(value: int, step: int) -> int:
     return -(-value // step)
 

@@ -3,11 +3,16 @@
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32, Uint64
+from cutlass.cutlass_dsl import cutlass_arith
 
-from .arithmetic import Index, choose, multiply_shift
+from .arithmetic import Index, choose, multiply_shift, within
 from .bias import BiasView
 from .im2col import ImageBounds
 from .linear import LinearView
+from .strips import Ruler
+
+# CuTe reads an extent only to split a flat index, which the views have already done without dividing.
+_UNBOUNDED = 2**31 - 1
 
 
 @multiply_shift.register(Int32)
@@ -20,10 +25,19 @@ def _choose(condition: Index, if_true: Index, if_false: Index) -> Index:
     return Int32(cutlass.select_(condition, Int32(if_true), Int32(if_false)))
 
 
+@within.register(Int32)
+def _within(position: Index, extent: Index) -> Index:
+    return Uint32(position) < Uint32(extent)  # one comparison: a negative position is a huge one
+
+
+def plain(value: Index) -> Int32:
+    """A layout's result as an ordinary integer. CuTe's own compares as signed even after a cast to Uint32."""
+    return Int32(cutlass_arith.ArithValue(Int32(value).ir_value(), signed=True))
+
+
 def linear_layout(view: LinearView) -> cute.Layout:
     """Takes `view.coordinate(index)` to a 64-bit offset in elements."""
-    # CuTe reads an extent only to split a flat index, which `coordinate` has already done without dividing.
-    return cute.make_layout((*(extent.divisor for extent in view.extents), Int32(2**31 - 1)), stride=view.strides)
+    return cute.make_layout((*(extent.divisor for extent in view.extents), Int32(_UNBOUNDED)), stride=view.strides)
 
 
 def linear_offset(view: LinearView, index: Index) -> Index:
@@ -31,14 +45,20 @@ def linear_offset(view: LinearView, index: Index) -> Index:
 
 
 def bias_offset(view: BiasView, row: Index, channel: Index, group: Index) -> Index:
-    unbounded = Int32(2**31 - 1)
-    layout = cute.make_layout((unbounded, unbounded, unbounded), stride=view.strides)
+    layout = cute.make_layout((Int32(_UNBOUNDED),) * 3, stride=view.strides)
     return layout(view.coordinate(row, channel, group))
 
 
 def image_layout(bounds: ImageBounds) -> cute.Layout:
     """Takes what `bounds.locate` gives to a 64-bit offset in elements."""
-    return cute.make_layout(bounds.extents, stride=(1, *bounds.strides))
+    channel = 1 if bounds.channel_stride is None else bounds.channel_stride
+    return cute.make_layout(bounds.extents, stride=(channel, *bounds.strides))
+
+
+def strip_start(ruler: Ruler, phase: Index, strip: Index) -> Index:
+    """The position of a strip's first pixel along its line."""
+    layout = cute.make_layout((Int32(_UNBOUNDED),) * 2, stride=(ruler.per_phase, ruler.per_strip))
+    return ruler.origin + plain(layout((phase, strip)))
 
 
 def tiled_box(origin: tuple[Index, ...], rows: int, columns: int) -> cute.Tensor:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from .arithmetic import Index, Wide, choose
+from .arithmetic import Index, Wide, choose, within
 from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
-from .tensor_map import MAX_TRAVERSAL_STRIDE, Im2colMap, corner_range, legal_strides, offset_range, row_swizzle
+from .tensor_map import MAX_TRAVERSAL_STRIDE, Box, Im2colMap, corner_range, legal_strides, offset_range
 
 
 class Axis(NamedTuple):
@@ -38,15 +38,22 @@ class Walk(NamedTuple):
 
     @classmethod
     def forward(cls, axis: Axis) -> "Walk":
-        """Over the input: the forward pass and the weight gradient."""
+        """Over the input: fprop and wgrad."""
         reach = (axis.taps - 1) * axis.dilation
         return cls(axis.extent, axis.outputs, axis.taps, axis.stride, -axis.padding, 0, axis.dilation, reach)
 
     @classmethod
     def backward(cls, axis: Axis) -> "Walk":
-        """Over the output, for a stride of 1: the data gradient. Offsets are unsigned, so the taps count them down."""
+        """Over the output, for a stride of 1: dgrad. Offsets are unsigned, so the taps count them down."""
         reach = (axis.taps - 1) * axis.dilation
         return cls(axis.outputs, axis.extent, axis.taps, 1, axis.padding - reach, reach, -axis.dilation, reach)
+
+    def position(self, row: int, tap: int) -> int:
+        return self.view().position(row, tap)
+
+    def view(self, filter_step: int = 0) -> "AxisView":
+        counts = FastDivmod.of(self.outputs), FastDivmod.of(self.taps)
+        return AxisView(*counts, self.stride, self.lower, self.first_offset, self.offset_step, filter_step)
 
     def upper(self, axes: int) -> int:
         """The upper corner. Of the `stride` values that end the walk after the same base, the nearest to legal."""
@@ -73,10 +80,10 @@ def im2col_map(
     extents: Sequence[int],
     strides: Sequence[int],
     walks: Sequence[Walk],
-    box: tuple[int, int],
+    box: Box,
     driver_type: str | None = None,
 ) -> Im2colMap:
-    """A map over a (C, W, H, D, N) tensor whose loads fetch `box` = (channels, pixels). Strides are in elements."""
+    """A map over a (C, W, H, D, N) tensor whose boxes have a row for each pixel. Strides are in elements."""
     return Im2colMap(
         element=element,
         driver_type=driver_type,
@@ -85,9 +92,9 @@ def im2col_map(
         element_strides=(1, *(walk.stride for walk in walks), 1),
         lower=tuple(walk.lower for walk in walks),
         upper=tuple(walk.upper(len(walks)) for walk in walks),
-        channels=box[0],
-        pixels=box[1],
-        swizzle=row_swizzle(element, box[0]),
+        channels=box.columns,
+        pixels=box.rows,
+        swizzle=box.swizzle,
     )
 
 
@@ -102,9 +109,19 @@ class AxisView(NamedTuple):
     offset_step: Index
     filter_step: Index  # from one tap to the next, among the weight's flattened taps
 
+    def start(self, output: Index) -> Index:
+        """The filter's base, which is negative in the padding."""
+        return self.lower + output * self.stride
+
+    def offset(self, tap: Index) -> Index:
+        return self.first_offset + tap * self.offset_step
+
+    def position(self, output: Index, tap: Index) -> Index:
+        return self.start(output) + self.offset(tap)
+
 
 class Pixel(NamedTuple):
-    start: tuple[Index, ...]  # the filter's base, which is negative in the padding
+    start: tuple[Index, ...]
     image: Index
 
 
@@ -130,27 +147,16 @@ class Im2colView(NamedTuple):
         columns = padded_channels * prod(walk.taps for walk in walks)
         if max(rows, columns) >= INDEX_LIMIT:
             raise ValueError(f"an im2col view has under 2^31 rows and columns, not {rows} by {columns}")
-        axes = tuple(
-            AxisView(
-                FastDivmod.of(walk.outputs),
-                FastDivmod.of(walk.taps),
-                walk.stride,
-                walk.lower,
-                walk.first_offset,
-                walk.offset_step,
-                prod(inner.taps for inner in walks[:position]),
-            )
-            for position, walk in enumerate(walks)
-        )
+        axes = tuple(walk.view(prod(inner.taps for inner in walks[:position])) for position, walk in enumerate(walks))
         return cls(axes, FastDivmod.of(padded_channels), rows, columns, 0, padded_channels, groups * padded_channels)
 
     def pixel(self, row: Index) -> Pixel:
         *outputs, image = unravel(row, [axis.outputs for axis in self.axes])
-        return Pixel(tuple(axis.lower + output * axis.stride for axis, output in zip(self.axes, outputs)), image)
+        return Pixel(tuple(axis.start(output) for axis, output in zip(self.axes, outputs)), image)
 
     def tap(self, column: Index) -> Tap:
         channel, *taps = unravel(column, [self.channels, *(axis.taps for axis in self.axes[:-1])])
-        offsets = tuple(axis.first_offset + tap * axis.offset_step for axis, tap in zip(self.axes, taps))
+        offsets = tuple(axis.offset(tap) for axis, tap in zip(self.axes, taps))
         return Tap(channel, offsets, self.first_filter + sum(t * axis.filter_step for axis, t in zip(self.axes, taps)))
 
     def coordinate(self, row: Index, column: Index, group: Index = 0, check_tail: bool = False) -> tuple[Index, ...]:
@@ -165,20 +171,25 @@ class Im2colView(NamedTuple):
 
 
 class ImageBounds(NamedTuple):
-    """What a tensor map would know of a (C, W, H, D, N) tensor, for a loader that does TMA's work with threads."""
+    """What a tensor map would know of a (C, W, H, D, N) tensor, for threads that do TMA's work."""
 
     extents: tuple[Index, ...]
+    channel_stride: Index | None  # None where the kernel is built for dense channels
     strides: tuple[Index, ...]  # in elements, from W up
 
     @classmethod
-    def of(cls, extents: Sequence[int], strides: Sequence[int]) -> "ImageBounds":
-        return cls(tuple(extents), tuple(Wide(stride) for stride in strides[1:]))
+    def of(cls, extents: Sequence[int], strides: Sequence[int], dense_channels: bool = True) -> "ImageBounds":
+        return cls(tuple(extents), None if dense_channels else Wide(strides[0]), tuple(map(Wide, strides[1:])))
+
+    def covers(self, start: Sequence[Index], offsets: Sequence[Index]) -> Index:
+        """Whether a tap lies on the image, and not in its padding."""
+        inside: Index = True
+        for base, offset, extent in zip(start, offsets, self.extents[1:]):
+            inside = within(base + offset, extent) & inside
+        return inside
 
     def locate(self, coordinate: tuple[Index, ...]) -> tuple[tuple[Index, ...], Index]:
         """The (c, w, h, d, n) element that an im2col coordinate names, and whether the tensor holds it."""
         channel, start, image, offsets = coordinate
         element = (channel, *(base + offset for base, offset in zip(start, offsets)), image)
-        inside: Index = True
-        for position, extent in zip(element, self.extents):
-            inside = inside & (position >= 0) & (position < extent)
-        return element, inside
+        return element, self.covers(start, offsets) & within(channel, self.extents[0]) & within(image, self.extents[-1])

@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from .arithmetic import Index, Wide, ceil_div
 from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
 
 VECTOR_BYTES = 16
+# The ranks that kernels are built for. A pitched view divides once, and holds a contiguous one too.
+PITCHED, STRIDED = 2, 6
 
 
-class Shaped(Protocol):
-    @property
-    def shape(self) -> Sequence[int]: ...
+def cheapest_rank(modes: int) -> int:
+    return PITCHED if modes <= PITCHED else STRIDED
 
 
-def broadcast_strides(shape: Sequence[int], strides: Sequence[int], to: Sequence[int] | Shaped) -> tuple[int, ...]:
-    """The strides that show a tensor in a reference shape, or a reference tensor's, by torch's rules."""
-    reference = tuple(to if isinstance(to, Sequence) else to.shape)
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], to: Sequence[int]) -> tuple[int, ...]:
+    """The strides that show a tensor in a reference shape, by torch's rules."""
+    reference = tuple(to)
     missing = len(reference) - len(shape)
     if missing < 0 or any(extent not in (1, wanted) for extent, wanted in zip(shape, reference[missing:])):
         raise ValueError(f"shape {tuple(shape)} does not broadcast to {reference}")
@@ -47,40 +48,16 @@ def widest_vector(shape: Sequence[int], strides: Sequence[int], element_bytes: i
 
 
 class LinearView(NamedTuple):
-    """One mode is contiguous and divides nothing, two are pitched and divide once, and more are fully strided."""
+    """Each mode after the first costs one division."""
 
     extents: tuple[FastDivmod, ...]  # innermost first; the outermost mode needs none
     strides: tuple[Index, ...]  # in elements
 
     @classmethod
-    def of(
-        cls,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        *,
-        broadcast_to: Sequence[int] | Shaped | None = None,
-        vector: int = 1,
-        rank: int | None = None,
-    ) -> "LinearView":
-        """A view whose flat index counts vectors in row-major order: the cheapest, or one of `rank` modes."""
-        if broadcast_to is not None:
-            strides = broadcast_strides(shape, strides, broadcast_to)
-            shape = broadcast_to if isinstance(broadcast_to, Sequence) else broadcast_to.shape
-        (run, step), *outer = coalesce(shape, strides)
-        if run % vector:
-            raise ValueError(f"vectors of {vector} do not divide a run of {run} elements")
-        if prod(shape) // vector > INDEX_LIMIT:
-            raise ValueError(f"a linear view holds at most 2^31 vectors, and shape {tuple(shape)} has more")
-        modes = [(run // vector, step * vector), *outer]
-        if rank is not None:
-            if len(modes) > rank:
-                raise ValueError(f"shape {tuple(shape)} with strides {tuple(strides)} needs over {rank} modes")
-            modes += [(1, 0)] * (rank - len(modes))
-        return cls(tuple(FastDivmod.of(extent) for extent, _ in modes[:-1]), tuple(Wide(step) for _, step in modes))
-
-    @property
-    def kind(self) -> str:
-        return {1: "contiguous", 2: "pitched"}.get(len(self.strides), "strided")
+    def of(cls, shape: Sequence[int], strides: Sequence[int], rank: int) -> "LinearView":
+        """A view of `rank` modes, whose flat index counts elements in row-major order."""
+        extents, steps = zip(*reversed(coalesce(shape, strides)))
+        return JointView.of(extents, [steps], rank).views[0]
 
     def coordinate(self, index: Index) -> tuple[Index, ...]:
         return unravel(index, self.extents)

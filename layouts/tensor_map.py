@@ -6,6 +6,8 @@ Every tuple lists the innermost dimension first: an activation is (C, W, H, D, N
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from typing import NamedTuple
 
 from .arithmetic import round_up
 
@@ -17,6 +19,24 @@ IM2COL_FIELD_BITS = {1: 16, 2: 8, 3: 5}
 
 class TensorMapError(ValueError):
     """A tensor map breaks a hardware rule."""
+
+
+class Box(NamedTuple):
+    """What one TMA instruction moves: `rows` rows of `columns` contiguous elements."""
+
+    columns: int
+    rows: int
+    element_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.columns * self.element_bytes
+
+    @property
+    def swizzle(self) -> int:
+        """The span that spreads its rows over all banks, in bytes. Rows of 16 bytes need none."""
+        row = self.columns * self.element_bytes
+        return row if row > 16 else 0
 
 
 def _require(holds: bool, rule: str, found: object) -> None:
@@ -76,6 +96,13 @@ class TensorMap:
         outer = sum((extent - 1) * stride for extent, stride in zip(self.extents[1:], self.strides))
         return outer + self.extents[0] * self.element_bytes
 
+    def moves(self, box: Box) -> bool:
+        """Whether a load or store through this map is what a kernel built for `box` expects in shared memory."""
+        return (self._box_extents(), self.element_bytes, self.swizzle) == (box[:2], box.element_bytes, box.swizzle)
+
+    def _box_extents(self) -> tuple[int, int]:
+        raise NotImplementedError
+
     def check_address(self, address: int) -> None:
         _require(address % self.alignment == 0, f"the address must be a multiple of {self.alignment}", hex(address))
 
@@ -124,6 +151,9 @@ class TiledMap(TensorMap):
         _require(all(1 <= extent <= 256 for extent in self.box), "box extents must be 1 to 256", self.box)
         self._check_row(self.box[0])
 
+    def _box_extents(self) -> tuple[int, int]:
+        return self.box[0], prod(self.box[1:])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Im2colMap(TensorMap):
@@ -148,11 +178,8 @@ class Im2colMap(TensorMap):
         _require(1 <= self.pixels <= 1024, "pixels per load must be 1 to 1024", self.pixels)
         self._check_row(self.channels)
 
-
-def row_swizzle(element: str, row_elements: int) -> int:
-    """The swizzle that spreads rows of this length over all banks. Rows of 16 bytes need none."""
-    row = row_elements * ELEMENT_BYTES[element]
-    return row if row > 16 else 0
+    def _box_extents(self) -> tuple[int, int]:
+        return self.channels, self.pixels
 
 
 def legal_strides(element: str, extents: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
@@ -179,7 +206,7 @@ def is_addressable(element: str, extents: Sequence[int], strides: Sequence[int],
 
 
 def tiled_map(
-    element: str, extents: Sequence[int], strides: Sequence[int], box: tuple[int, int], driver_type: str | None = None
+    element: str, extents: Sequence[int], strides: Sequence[int], box: Box, driver_type: str | None = None
 ) -> TiledMap:
     """A map whose boxes cover `box` of the first two dimensions, and one of each other. Strides are in elements."""
     return TiledMap(
@@ -188,6 +215,6 @@ def tiled_map(
         extents=tuple(extents),
         strides=legal_strides(element, extents, strides),
         element_strides=(1,) * len(extents),
-        box=box + (1,) * (len(extents) - 2),
-        swizzle=row_swizzle(element, box[0]),
+        box=(box.columns, box.rows) + (1,) * (len(extents) - 2),
+        swizzle=box.swizzle,
     )

@@ -190,7 +190,7 @@ def evaluate(expr, accumulator, operands, gate=None, scalars=(), dtype=torch.flo
 def product(problem, input, weight):
     """The problem's bare convolution or matrix product by torch, in the dtype given. Differentiable."""
     if isinstance(problem, LinearProblem):
-        return F.linear(input, weight)
+        return F.linear(input, weight.T if problem.transposed else weight)
     if input.numel() == 0 or weight.numel() == 0:
         return input.new_zeros(problem.output) + input.sum() + weight.sum()
     stride, dilation, groups = problem.stride, problem.dilation, problem.groups
@@ -202,17 +202,21 @@ def product(problem, input, weight):
     return F.pad(whole, [-side for side in sides])
 
 
-def reference(task, inputs):
+def reference(task, inputs, scalars=()):
     """The outputs of a task, or of a problem's forward pass, unrounded."""
     task = task if hasattr(task, "outputs") else Forward(task)
     inputs = [tensor.detach().to("cpu", torch.float64).contiguous() for tensor in inputs]
     if isinstance(task, Sum):
         return [inputs[0].sum_to_size(task.result.shape)]
     if isinstance(task, Pointwise):
-        return [evaluate(expr, None, inputs).expand(task.shape) for expr in task.expressions]
+        return [evaluate(expr, None, inputs, scalars=scalars).expand(task.shape) for expr in task.expressions]
     if isinstance(task, Forward):
-        accumulator = product(task.problem, *inputs[:2])
-        return [evaluate(expr, accumulator, inputs[2:]).expand(accumulator.shape) for expr in task.epilogue]
+        whole = product(task.problem, *inputs[:2])
+        y, gate = whole.chunk(2, task.problem.channel_axis) if task.problem.gated else (whole, None)
+        return [
+            evaluate(expr, y if output.shape == y.shape else whole, inputs[2:], gate, scalars).expand(output.shape)
+            for expr, output in zip(task.epilogue, task.outputs)
+        ]
     gradient, other = inputs
     with torch.enable_grad():
         wanted = torch.zeros(task.outputs[0].shape, dtype=torch.float64, requires_grad=True)

@@ -98,11 +98,11 @@ def test_other_types_sample(dtype, case):
 
 
 @sample(*SAMPLE[:-1])
-@pytest.mark.parametrize("fragments", [1, 2])
-def test_hopper_fragments_sample(fragments, case):
+@pytest.mark.parametrize("mainloop", ["mma_single", "mma_double"])
+def test_hopper_fragments_sample(mainloop, case):
     with on_gpu(sm_count=4) as gpu:
         for task in three_passes(problem_of(case)):
-            check_exact(gpu, task, choice_with(task, gpu, fragments=fragments))
+            check_exact(gpu, task, choice_with(task, gpu, mainloop=mainloop))
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -69,9 +69,9 @@ TUNED = {
         ("im2col", 1, "im2col2d_nn_bfloat16_64x16x64x16_pingpong_fused")
     ),
     Forward(ck.LinearProblem((40, 1024), (32, 1024), bias=True)): (
-        ("gemm", 1, "gemm_nn_bfloat16_64x8x64x16_pingpong_fragments1_fused")
+        ("gemm", 1, "gemm_nn_bfloat16_64x8x64x16_pingpong_mma_single_fused")
     ),
-    InputGradient(small_conv(2)): ("im2col", 1, "im2col2d_nt_bfloat16_64x8x32x16_pingpong_fragments2"),
+    InputGradient(small_conv(2)): ("im2col", 1, "im2col2d_nt_bfloat16_64x8x32x16_pingpong_mma_double"),
     WeightGradient(small_conv(3)): ("im2col", 1, "im2col2d_tt_bfloat16_64x16x64x16_pingpong"),
     Forward(ck.LinearProblem((8, 1024), (32, 1024), bias=True)): (
         ("gemm", 4, "gemm_nn_bfloat16_64x8x64x16_pingpong_partial")

@@ -86,7 +86,7 @@ def describe_task(task: Task) -> str:
 
 
 def describe(problem: Problem) -> str:
-    words = ["linear", _shape(problem.input), "*", _shape(problem.weight)]
+    words = ["linear" + "_transpose" * problem.transposed, _shape(problem.input), "*", _shape(problem.weight)]
     if isinstance(problem, ConvProblem):
         words[0] = f"conv{'_transpose' * problem.transposed}{problem.rank}d"
         for name, values in (("stride", problem.stride), ("dilation", problem.dilation), ("groups", [problem.groups])):

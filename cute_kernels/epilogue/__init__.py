@@ -1,6 +1,7 @@
 """Epilogues as data: the tree, its operations, its derivatives and its text form."""
 
 from .operations import ARITY, OPERATIONS
+from .results import Result
 from .tree import (
     ACCUMULATOR,
     ACTIVATIONS,
@@ -24,6 +25,7 @@ __all__ = [
     "OPERATIONS",
     "Epilogue",
     "Expr",
+    "Result",
     "apply",
     "constant",
     "operand",

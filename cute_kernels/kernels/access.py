@@ -7,7 +7,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..layouts.arithmetic import Index, Wide
 from ..layouts.device import linear_layout
@@ -31,9 +31,9 @@ def example_view(rank: int, tensors: int) -> JointView:
 def start(arguments: Any) -> None:
     """Comes before the first access to global memory."""
     keep_parameters(arguments)
-    # The next kernel's CTAs may take their places at once, since they too wait before touching memory.
-    cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
+    # Only now: released any earlier, a whole chain of kernels could pile up on the SMs behind one that still runs.
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 def thread_index(threads: int) -> Index:
@@ -42,11 +42,6 @@ def thread_index(threads: int) -> Index:
 
 def offsets(view: JointView, coordinate: Sequence[Index]) -> list[Index]:
     return [linear_layout(each)(tuple(coordinate)) for each in view.views]
-
-
-def within(position: Index, extent: Index) -> Any:
-    """0 <= position < extent, in one comparison."""
-    return Uint32(position) < Uint32(extent)
 
 
 def element_bytes(pointer: Any) -> int:

@@ -61,6 +61,8 @@ def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
 
 
 def _typed(arguments: Any) -> Any:
+    if isinstance(arguments, float):
+        return cutlass.Float32(0)
     if isinstance(arguments, int):
         return cutlass.Int64(0) if isinstance(arguments, Wide) else cutlass.Int32(0)
     if not isinstance(arguments, tuple):
@@ -71,7 +73,7 @@ def _typed(arguments: Any) -> Any:
 def _parameter_bytes(argument: Any) -> int:
     if isinstance(argument, cute.CopyAtom):
         return 128
-    return 4 if isinstance(argument, cutlass.Int32) else 8
+    return 4 if isinstance(argument, cutlass.Int32 | cutlass.Float32) else 8
 
 
 def _read_entry(ptx: str) -> tuple[str, tuple[int, ...]]:

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..epilogue import ACTIVATIONS, Epilogue
+from ..epilogue import ACTIVATIONS, Epilogue, scalar_count
+from ..epilogue.results import expressions_of
 from ..epilogue.text import decode_epilogue
 from ..errors import InvalidProblem, UnsupportedProblem
 from ..problems import ConvProblem, LinearProblem, Problem
 from ..problems.gradients import after_preactivation
+from ..problems.tasks import Forward
 from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..runtime.binding import dtype_name
-
-# Empty for linear. For a convolution: stride, padding, dilation, output_padding, groups, transposed, channels_last.
-# The padding is before and after for each axis in turn, or None for "same".
-ConvOptions = tuple[Any, ...]
+from .call import Call, LinearOptions, Options, split_scalars
 
 _UNKNOWN_SIZE = 4096  # stands for a size that depends on data while tracing; the real call is checked again
 
@@ -28,7 +27,7 @@ def applied_epilogue(activation: str | None, epilogue: str | None) -> Epilogue:
         raise InvalidProblem(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     if activation is not None and epilogue is not None:
         raise InvalidProblem("epilogue cannot be combined with activation or residual; write them into it")
-    return after_preactivation(activation, None if epilogue is None else decode_epilogue(epilogue))
+    return after_preactivation(activation, None if epilogue is None else expressions_of(decode_epilogue(epilogue)))
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -44,20 +43,14 @@ def is_channels_last(tensor: Tensor) -> bool:
     return True if strides[1] != 0 and (decided or strides[1] < strides[-1]) else False  # noqa: SIM210
 
 
-def forward_problem(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    operands: Sequence[Tensor],
-    activation: str | None,
-    epilogue: str | None,
-    keep_preactivation: bool,
-    *options: Any,
-) -> Problem:
-    """The problem of a call of the `conv` or `linear` op. Symbolic sizes count as their examples, and add no guard."""
+def forward_problem(call: Call) -> Problem:
+    """Symbolic sizes count as their examples, and add no guard."""
+    input, weight, bias, residual, _, activation, epilogue, _, options = call
+    operands, scalars = split_scalars(call.operands, epilogue)
     _check_tensors(input, {"weight": weight, "bias": bias, "residual": residual}, operands)
-    applied_epilogue(activation, epilogue)
+    count = scalar_count(applied_epilogue(activation, epilogue))
+    if len(scalars) != count or any(each.dim() or each.is_cuda for each in scalars):
+        raise InvalidProblem(f"operands must end in the epilogue's {count} scalars, as 0-dim tensors on the host")
     problem = problem_of(
         input.shape,
         weight.shape,
@@ -74,12 +67,23 @@ def forward_problem(
     return problem
 
 
+def check_results(task: Forward, results: Sequence[Tensor]) -> None:
+    """For the ops that write to given tensors."""
+    if not results:
+        return
+    if (given := tuple(map(tensor_type, results))) != task.outputs:
+        raise InvalidProblem(f"results must be {task.outputs}, not {given}")
+    if any(stride == 0 and extent > 1 for each in results for extent, stride in zip(each.shape, each.stride())):
+        raise InvalidProblem("results must not be expanded, since each element is written")
+
+
 def problem_of(
-    input: Sequence[int], weight: Sequence[int], dtype: torch.dtype, options: ConvOptions, **fusion: Any
+    input: Sequence[int], weight: Sequence[int], dtype: torch.dtype, options: Options, **fusion: Any
 ) -> Problem:
     try:
-        if not options:
-            return LinearProblem(_example(input), _example(weight), dtype=dtype_name(dtype), **fusion)
+        if isinstance(options, LinearOptions):
+            shapes = _example(input), _example(weight)
+            return LinearProblem(*shapes, dtype=dtype_name(dtype), transposed=options.transposed, **fusion)
         stride, padding, dilation, output_padding, groups, transposed, channels_last = options
         sides = None if padding is None else _integers(padding)
         return ConvProblem(

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..epilogue import IDENTITY
+from ..epilogue import IDENTITY, scalar_count
+from ..epilogue.results import expressions_of, reads_gate
 from ..epilogue.text import decode_epilogue, encode_epilogue
+from ..errors import UnsupportedProblem
 from ..problems.gradients import Formula, formulas, needs_preactivation, with_rank
 from ..runtime.binding import dtype_name
-from .arguments import ConvOptions, applied_epilogue
-from .library import FORWARD, INPUT_GRADIENT, LIBRARY, POINTWISE, SUM_TO, WEIGHT_GRADIENT, wants_channels_last
+from .arguments import applied_epilogue
+from .call import Call, options_of, split_scalars
+from .library import FORWARD, INPUT_GRADIENT, LIBRARY, POINTWISE, SUM_TO, WEIGHT_GRADIENT
 
 
 class _Variable(NamedTuple):
@@ -26,8 +29,10 @@ class _Variable(NamedTuple):
 class _Evaluator:
     """Evaluates formulas over `sources`, each once, and sums them to their variables' shapes."""
 
-    def __init__(self, sources: Sequence[Any], shape: Sequence[int], channels_last: bool) -> None:
-        self._sources = sources
+    def __init__(
+        self, sources: Sequence[Any], scalars: Sequence[Tensor], shape: Sequence[int], channels_last: bool
+    ) -> None:
+        self._sources, self._scalars = sources, scalars
         self._shape = tuple(shape)
         self._channels_last = channels_last
         self._evaluated: dict[tuple[Formula, str], Tensor] = {}
@@ -40,6 +45,7 @@ class _Evaluator:
         if dtype is None:
             return self.sum(inputs[0], variable)
         if (formula, dtype) not in self._evaluated:
+            inputs += self._scalars[: scalar_count((formula.expr,))]
             self._evaluated[formula, dtype] = POINTWISE(
                 inputs, encode_epilogue((formula.expr,)), self._shape, getattr(torch, dtype), self._channels_last
             )
@@ -54,39 +60,30 @@ class _Evaluator:
         return with_rank(variable.shape, len(self._shape)) != self._shape
 
 
-class Call(NamedTuple):
-    """A forward call without its tensors."""
-
-    run: Callable[..., list[Tensor]]  # has the signature of `launching.forward`, and records no gradient
-    activation: str | None
-    epilogue: str | None
-    keep_preactivation: bool
-    options: ConvOptions
+Run = Callable[[Call], list[Tensor]]  # records no gradient
 
 
 class _Fused(torch.autograd.Function):
     """A kept pre-activation is one of its results, so that a second derivative flows back through it."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        call: Call,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        *operands: Tensor,
-    ) -> tuple[Tensor, ...]:
-        _, for_input, for_weight, for_bias, for_residual, *for_operands = ctx.needs_input_grad
-        wanted = (for_input or for_weight or for_bias or for_residual, *for_operands)
+    def forward(ctx: Any, call: Call, run: Run, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        """`tensors` are the call's, spread out for autograd to see."""
+        input, weight, bias, residual, *_ = call.tensors
+        operands, scalars = split_scalars(call.operands, call.epilogue)
+        _, _, for_input, for_weight, for_bias, for_residual, *for_operands = ctx.needs_input_grad
+        wanted = (for_input or for_weight or for_bias or for_residual, *for_operands[: len(operands)])
         epilogue = applied_epilogue(call.activation, call.epilogue)
+        ctx.gated = reads_gate(epilogue)
+        if ctx.gated:
+            return tuple(run(call))
         keep = call.keep_preactivation or needs_preactivation(epilogue, wanted)
-        results = call.run(input, weight, bias, residual, operands, call.activation, call.epilogue, keep, call.options)
+        results = run(call._replace(keep_preactivation=keep))
 
         ctx.epilogue, ctx.options, ctx.wanted = epilogue + IDENTITY * keep, call.options, wanted
-        ctx.variables = [
+        ctx.variables = [_Variable(tuple(results[0].shape), input.dtype)] + [
             None if tensor is None else _Variable(tuple(tensor.shape), tensor.dtype)
-            for tensor in (results[0], input, weight, bias, residual, *operands)
+            for tensor in (input, weight, bias, residual, *operands)
         ]
         every = formulas(ctx.epilogue, len(operands), (True,) * len(results))
         read = {source for formula, want in zip(every, wanted) if formula and want for source in formula.sources}
@@ -94,57 +91,58 @@ class _Fused(torch.autograd.Function):
             input if for_weight else None,
             weight if for_input else None,
             *(each if source in read else None for source, each in enumerate((*results, *operands), len(results))),
+            *scalars,
         )
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.gated:
+            raise UnsupportedProblem("a gated layer was fused for inference, and has no gradient")
         input, weight, *saved = ctx.saved_tensors
-        result, input_type, weight_type, bias, residual, *operands = ctx.variables
-        options = ctx.options
-        evaluator = _Evaluator((*gradients, *saved), result.shape, wants_channels_last(options))
+        product, input_type, weight_type, bias, residual, *operands = ctx.variables
+        options, scalars = ctx.options, saved[len(gradients) + len(operands) :]
+        evaluator = _Evaluator((*gradients, *saved), scalars, product.shape, options.channels_last)
         every = formulas(ctx.epilogue, len(operands), tuple(gradient is not None for gradient in gradients))
         of_product, *of_operands = (
             evaluator.gradient(formula, variable) if want else None
-            for formula, variable, want in zip(every, (result, *operands), ctx.wanted)
+            for formula, variable, want in zip(every, (product, *operands), ctx.wanted)
         )
 
         of_input = of_weight = of_bias = of_residual = None
         if of_product is not None:
-            _, for_input, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
+            _, _, for_input, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
             if for_input:
-                of_input = INPUT_GRADIENT[bool(options)](of_product, weight, input_type.shape, *options)
+                of_input = INPUT_GRADIENT.of(options)(of_product, weight, input_type.shape, *options)
             if for_weight:
-                of_weight = WEIGHT_GRADIENT[bool(options)](of_product, input, weight_type.shape, *options)
+                of_weight = WEIGHT_GRADIENT.of(options)(of_product, input, weight_type.shape, *options)
             if for_bias:
                 spatial = (1,) * (len(weight_type.shape) - 2)
                 of_bias = evaluator.sum(of_product, _Variable(bias.shape + spatial, bias.dtype)).view(bias.shape)
             if for_residual:
                 of_residual = evaluator.sum(of_product, residual)
-        return None, of_input, of_weight, of_bias, of_residual, *of_operands
+        return None, None, of_input, of_weight, of_bias, of_residual, *of_operands, *(None,) * len(scalars)
 
 
-def differentiable(
-    call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, operands: Sequence[Tensor]
-) -> list[Tensor]:
-    results = _Fused.apply(call, input, weight, bias, residual, *operands)
+def differentiable(call: Call, run: Run) -> list[Tensor]:
+    results = _Fused.apply(call, run, *call.tensors)
     count = 1 if call.epilogue is None else len(decode_epilogue(call.epilogue))
     return list(results[: count + call.keep_preactivation])
 
 
-def _below_autograd(*arguments: Any) -> list[Tensor]:
-    *fused, options = arguments
+def _below_autograd(call: Call) -> list[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
-        return FORWARD[bool(options)](*fused, *options)
+        return FORWARD.of(call.options)(*call.op_arguments())
 
 
 def _forward_kernel(*arguments: Any) -> list[Tensor]:
-    tensors, (activation, epilogue, keep), options = arguments[:5], arguments[5:8], arguments[8:]
+    call = Call.of_op(arguments)
+    requires_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*call.tensors)
     # Under forward-mode differentiation, the Function is what refuses a tangent that would otherwise be dropped.
-    if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_ad._current_level >= 0:
-        return differentiable(Call(_below_autograd, activation, epilogue, keep, options), *tensors)
-    return _below_autograd(*arguments[:8], options)
+    if requires_grad or forward_ad._current_level >= 0:
+        return differentiable(call, _below_autograd)
+    return _below_autograd(call)
 
 
 # Second derivatives. The product and its two gradients are one trilinear form, so each gives the others' gradients.
@@ -152,7 +150,7 @@ def _forward_kernel(*arguments: Any) -> list[Tensor]:
 
 def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[3:]
+    ctx.options = options_of(inputs[3:])
 
 
 def _product_backward(of_input: bool, ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -160,9 +158,10 @@ def _product_backward(of_input: bool, ctx: Any, outer: Tensor) -> tuple[Tensor |
     options = ctx.options
     for_gradient, for_factor = ctx.needs_input_grad[:2]
     input, weight = (outer, factor) if of_input else (factor, outer)
-    sibling = (WEIGHT_GRADIENT if of_input else INPUT_GRADIENT)[bool(options)]
+    sibling = (WEIGHT_GRADIENT if of_input else INPUT_GRADIENT).of(options)
+    bare = Call(input, weight, None, None, (), None, None, False, options)
     return (
-        FORWARD[bool(options)](input, weight, None, None, [], None, None, False, *options)[0] if for_gradient else None,
+        FORWARD.of(options)(*bare.op_arguments())[0] if for_gradient else None,
         sibling(gradient, outer, factor.shape, *options) if for_factor else None,
         *(None,) * (1 + len(options)),
     )
@@ -174,14 +173,15 @@ def _save_pointwise(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _pointwise_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
-    *inputs, result = ctx.saved_tensors
-    evaluator = _Evaluator((outer, result, *inputs), outer.shape, ctx.channels_last)
-    _, *every = formulas(decode_epilogue(ctx.expression), len(inputs), (True,))
+    *given, result = ctx.saved_tensors
+    inputs, scalars = split_scalars(given, ctx.expression)
+    evaluator = _Evaluator((outer, result, *inputs), scalars, outer.shape, ctx.channels_last)
+    _, *every = formulas(expressions_of(decode_epilogue(ctx.expression)), len(inputs), (True,))
     gradients = [
         evaluator.gradient(formula, _Variable(tuple(tensor.shape), tensor.dtype)) if want else None
         for formula, tensor, want in zip(every, inputs, ctx.needs_input_grad[0])
     ]
-    return gradients, None, None, None, None
+    return gradients + [None] * len(scalars), None, None, None, None
 
 
 def _save_source(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,33 +1,22 @@
 """The way from a public function to the kernels: through torch's dispatcher, or past it when nothing would notice."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.nn import Parameter
 
 from . import launching
-from .arguments import ConvOptions
-from .autograd import Call, differentiable
+from .autograd import differentiable
+from .call import Call
 from .library import FORWARD
 
 _PLAIN = (Tensor, Parameter)
 
 
-def call(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    operands: Sequence[Tensor],
-    activation: str | None,
-    epilogue: str | None,
-    options: ConvOptions,
-) -> list[Tensor]:
-    if not (torch.compiler.is_compiling() or input.is_meta or _is_intercepted()):
+def run(call: Call) -> list[Tensor]:
+    if not (torch.compiler.is_compiling() or call.input.is_meta or _is_intercepted()):
         requires_grad = False
-        for tensor in (input, weight, bias, residual, *operands):
+        for tensor in call.tensors:
             if tensor is not None:
                 # The values of any other tensor are not simply those in its memory.
                 if type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor():
@@ -35,11 +24,9 @@ def call(
                 requires_grad = requires_grad or tensor.requires_grad
         else:
             if requires_grad and torch.is_grad_enabled():
-                eager = Call(launching.forward, activation, epilogue, False, options)
-                return differentiable(eager, input, weight, bias, residual, operands)
-            return launching.forward(input, weight, bias, residual, operands, activation, epilogue, False, options)
-    op = FORWARD[1 if options else 0]
-    return op(input, weight, bias, residual, list(operands), activation, epilogue, False, *options)
+                return differentiable(call, launching.forward)
+            return launching.forward(call)
+    return FORWARD.of(call.options)(*call.op_arguments())
 
 
 def _is_intercepted() -> bool:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidProblem
-from .arguments import ConvOptions, is_channels_last
-from .dispatch import call
+from .arguments import is_channels_last
+from .call import Call, ConvOptions, LinearOptions
+from .dispatch import run
 from .tracing.argument import EpilogueArgument, epilogue_text, with_addends
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Result = Any  # a tensor, or a pair of them from an epilogue that returns two
+_Geometry = tuple[Sequence[int], Sequence[int] | None, Sequence[int], Sequence[int], int, bool]
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -37,8 +39,8 @@ def conv1d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv1d` with a fused epilogue. `padding` also takes a (before, after) pair per axis."""
-    options = _options(stride, padding, dilation, 0, groups, False)
-    return _convolve(1, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, 0, groups, False)
+    return _convolve(1, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def conv2d(
@@ -56,8 +58,8 @@ def conv2d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv2d` with a fused epilogue. `padding` also takes a (before, after) pair per axis."""
-    options = _options(stride, padding, dilation, 0, groups, False)
-    return _convolve(2, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, 0, groups, False)
+    return _convolve(2, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def conv3d(
@@ -75,8 +77,8 @@ def conv3d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv3d` with a fused epilogue. `padding` also takes a (before, after) pair per axis."""
-    options = _options(stride, padding, dilation, 0, groups, False)
-    return _convolve(3, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, 0, groups, False)
+    return _convolve(3, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def conv_transpose1d(
@@ -95,8 +97,8 @@ def conv_transpose1d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv_transpose1d` with a fused epilogue."""
-    options = _options(stride, padding, dilation, output_padding, groups, True)
-    return _convolve(1, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, output_padding, groups, True)
+    return _convolve(1, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def conv_transpose2d(
@@ -115,8 +117,8 @@ def conv_transpose2d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv_transpose2d` with a fused epilogue."""
-    options = _options(stride, padding, dilation, output_padding, groups, True)
-    return _convolve(2, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, output_padding, groups, True)
+    return _convolve(2, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def conv_transpose3d(
@@ -135,8 +137,8 @@ def conv_transpose3d(
     operands: Sequence[Tensor] = (),
 ) -> Result:
     """`torch.nn.functional.conv_transpose3d` with a fused epilogue."""
-    options = _options(stride, padding, dilation, output_padding, groups, True)
-    return _convolve(3, options, input, weight, bias, residual, activation, epilogue, operands)
+    geometry = _geometry(stride, padding, dilation, output_padding, groups, True)
+    return _convolve(3, geometry, input, weight, bias, residual, activation, epilogue, operands)
 
 
 def linear(
@@ -162,7 +164,7 @@ def linear(
         addends = _addends(input, weight, bias, residual, text)
         text = with_addends(activation, text, len(operands), len(addends))
         bias, residual, activation, operands = None, None, None, (*operands, *addends)
-    results = call(input, weight, bias, residual, operands, activation, text, ())
+    results = run(Call(input, weight, bias, residual, operands, activation, text, False, LinearOptions(False)))
     return _returned([each.squeeze(-1) for each in results] if one_feature else results)
 
 
@@ -186,7 +188,7 @@ def _addends(
 
 def _convolve(
     rank: int,
-    options: ConvOptions,
+    geometry: _Geometry,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -207,7 +209,8 @@ def _convolve(
         raise InvalidProblem(f"weight must have {rank + 2} dimensions, not shape {list(weight.shape)}")
     channels_last = is_channels_last(input) or (rank > 1 and is_channels_last(weight))
     text = None if epilogue is None else epilogue_text(epilogue, len(operands))
-    results = call(input, weight, bias, residual, operands, activation, text, (*options, channels_last))
+    options = ConvOptions(*geometry, channels_last)
+    results = run(Call(input, weight, bias, residual, operands, activation, text, False, options))
     return _returned([each.squeeze(0) for each in results] if unbatched else results)
 
 
@@ -237,9 +240,9 @@ def _checked(
     return tuple([each.to(dtype) if each is not None and each.dtype in _AUTOCAST else each for each in tensors])
 
 
-def _options(
+def _geometry(
     stride: PerAxis, padding: Padding, dilation: PerAxis, output_padding: PerAxis, groups: int, transposed: bool
-) -> ConvOptions:
+) -> _Geometry:
     sides = _sides(padding, transposed)
     return _listed(stride), sides, _listed(dilation), _listed(output_padding), groups, transposed
 

@@ -6,69 +6,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..epilogue.results import expressions_of
 from ..epilogue.text import decode_epilogue
 from ..problems.tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
 from ..problems.tensor_type import TensorType
 from ..runtime.binding import bind, dtype_name
 from ..runtime.cache import plan_key, recall, remember
 from . import observers
-from .arguments import ConvOptions, forward_problem, problem_of, tensor_type
+from .arguments import check_results, forward_problem, problem_of, tensor_type
+from .call import Call, options_of, split_scalars
 from .support import check_precision
 
 
-def forward(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    operands: Sequence[Tensor],
-    activation: str | None,
-    epilogue: str | None,
-    keep_preactivation: bool,
-    options: ConvOptions,
-) -> list[Tensor]:
+def forward(call: Call, results: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Writes to `results` if given, and else to new tensors."""
+    input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options = call
     tensors = [input, weight]
     if bias is not None:
         tensors.append(bias)
     if residual is not None:
         tensors.append(residual)
+    operands, scalars = split_scalars(operands, epilogue)
     tensors += operands
-    key = plan_key((bias is None, residual is None, activation, epilogue, keep_preactivation, options), tensors)
+    what = (
+        bias is None,
+        residual is None,
+        activation,
+        epilogue,
+        keep_preactivation,
+        options,
+        len(scalars),
+        len(results),
+    )
+    key = plan_key(what, [*tensors, *results] if results else tensors)
     known = recall(key)
     if known is None:
-        problem = forward_problem(input, weight, bias, residual, operands, activation, epilogue, False, *options)
+        problem = forward_problem(call)
         check_precision(problem)
+        task = Forward(problem, keep_preactivation)
+        check_results(task, results)
         shaped = tensors if bias is None else [input, weight, bias.view(problem.bias_shape), *tensors[3:]]
-        known = problem, bind(Forward(problem, keep_preactivation), shaped)
+        known = problem, bind(task, shaped, results=results)
         remember(key, known)
     problem, bound = known
     check_precision(problem)
     observers.report(problem)
-    return bound(tensors)
+    return bound(tensors, [float(each) for each in scalars] if scalars else (), results)
 
 
-def input_gradient(gradient: Tensor, weight: Tensor, input_shape: list[int], *options: Any) -> Tensor:
+def input_gradient(gradient: Tensor, weight: Tensor, input_shape: list[int], *rest: Any) -> Tensor:
+    options = options_of(rest)
     return _run(
-        (InputGradient, *input_shape, frozen(options)),
+        (InputGradient, *input_shape, options),
         (gradient, weight),
         lambda: InputGradient(problem_of(input_shape, weight.shape, weight.dtype, options)),
     )
 
 
-def weight_gradient(gradient: Tensor, input: Tensor, weight_shape: list[int], *options: Any) -> Tensor:
+def weight_gradient(gradient: Tensor, input: Tensor, weight_shape: list[int], *rest: Any) -> Tensor:
+    options = options_of(rest)
     return _run(
-        (WeightGradient, *weight_shape, frozen(options)),
+        (WeightGradient, *weight_shape, options),
         (gradient, input),
         lambda: WeightGradient(problem_of(input.shape, weight_shape, input.dtype, options)),
     )
 
 
 def pointwise(inputs: list[Tensor], expression: str, shape: list[int], dtype: torch.dtype, last: bool) -> Tensor:
-    def task() -> Task:
-        types = tuple(map(tensor_type, inputs))
-        return Pointwise(tuple(shape), decode_epilogue(expression), types, (dtype_name(dtype),), last)
+    tensors, scalars = split_scalars(inputs, expression)
 
-    return _run((Pointwise, expression, *shape, dtype, last), inputs, task)
+    def task() -> Task:
+        types, expressions = tuple(map(tensor_type, tensors)), expressions_of(decode_epilogue(expression))
+        return Pointwise(tuple(shape), expressions, types, (dtype_name(dtype),), last)
+
+    return _run((Pointwise, expression, *shape, dtype, last), tensors, task, [float(each) for each in scalars])
 
 
 def sum_to(source: Tensor, shape: list[int], dtype: torch.dtype, last: bool) -> Tensor:
@@ -79,12 +90,9 @@ def sum_to(source: Tensor, shape: list[int], dtype: torch.dtype, last: bool) -> 
     )
 
 
-def frozen(options: ConvOptions) -> ConvOptions:
-    """The dispatcher passes lists, which cannot be part of a key."""
-    return tuple([tuple(option) if isinstance(option, list) else option for option in options])
-
-
-def _run(what: Hashable, tensors: Sequence[Tensor], make_task: Callable[[], Task]) -> Tensor:
+def _run(
+    what: Hashable, tensors: Sequence[Tensor], make_task: Callable[[], Task], scalars: Sequence[float] = ()
+) -> Tensor:
     key = plan_key(what, tensors)
     known = recall(key)
     if known is None:
@@ -94,4 +102,4 @@ def _run(what: Hashable, tensors: Sequence[Tensor], make_task: Callable[[], Task
     task, bound = known
     if isinstance(task, Product):
         check_precision(task.problem)
-    return bound(tensors)[0]
+    return bound(tensors, scalars)[0]

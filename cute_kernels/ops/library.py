@@ -6,14 +6,16 @@ changes the strides of an input.
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from ..problems.tasks import Forward
 from . import launching, observers
-from .arguments import ConvOptions, forward_problem
+from .arguments import forward_problem
+from .call import Call, ConvOptions, Options, options_of
 
 LIBRARY = torch.library.Library("cute_kernels", "DEF")
 
@@ -21,7 +23,7 @@ _FUSED = (
     "Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor[] operands, "
     "str? activation, str? epilogue, bool keep_preactivation"
 )
-_FUSED_COUNT = 8
+_LINEAR_OPTIONS = ", bool transposed=False"
 _CONV_OPTIONS = (
     ", int[] stride, int[]? padding, int[] dilation, int[] output_padding, int groups, bool transposed, "
     "bool channels_last"
@@ -29,13 +31,22 @@ _CONV_OPTIONS = (
 _RESULT = "SymInt[] shape, ScalarType dtype, bool channels_last"
 
 
-def wants_channels_last(options: ConvOptions) -> bool:
-    return bool(options) and options[-1]
+class Pair(NamedTuple):
+    """An op, for each kind of product."""
+
+    linear: Any
+    conv: Any
+
+    def of(self, options: Options) -> Any:
+        return self.conv if isinstance(options, ConvOptions) else self.linear
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
-    fused: Any = (*arguments[:_FUSED_COUNT], launching.frozen(arguments[_FUSED_COUNT:]))
-    return launching.forward(*fused)
+    return launching.forward(Call.of_op(arguments))
+
+
+def _forward_into(results: Sequence[Tensor], *arguments: Any) -> None:
+    launching.forward(Call.of_op(arguments), results)
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
@@ -44,20 +55,25 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
-def _fake_forward(input: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
-    problem = forward_problem(input, weight, *arguments)
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    call = Call.of_op(arguments)
+    input, weight, problem = call.input, call.weight, forward_problem(call)
     if not isinstance(input, FakeTensor):
         observers.report(problem)
     # The problem was checked on example sizes. Its shape arithmetic has no branch, so it takes symbolic ones as well.
     # A filter's size is fixed, with a guard, since "same" padding was derived from it.
     symbolic = copy.copy(problem)
     vars(symbolic).update(input=tuple(input.shape), weight=(*weight.shape[:2], *map(int, weight.shape[2:])))
-    count = len(problem.fusion().epilogue) + arguments[_FUSED_COUNT - 3]
-    return [_empty(input, symbolic.output, input.dtype, problem.channels_last) for _ in range(count)]
+    outputs = Forward(symbolic, call.keep_preactivation).outputs
+    return [_empty(input, each.shape, getattr(torch, each.dtype), problem.channels_last) for each in outputs]
+
+
+def _fake_forward_into(results: Sequence[Tensor], *arguments: Any) -> None:
+    _fake_forward(*arguments)
 
 
 def _fake_gradient(gradient: Tensor, factor: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
-    return _empty(factor, shape, factor.dtype, wants_channels_last(options))
+    return _empty(factor, shape, factor.dtype, options_of(options).channels_last)
 
 
 def _fake_pointwise(inputs: Sequence[Tensor], expression: str, *result: Any) -> Tensor:
@@ -73,15 +89,16 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 def _define_both(
     suffix: str, parameters: str, returns: str, real: Callable[..., Any], fake: Callable[..., Any]
-) -> tuple[Any, Any]:
-    """The linear op and the conv op: index the pair by whether there are options."""
-    return (
-        _define(f"linear{suffix}({parameters}) -> {returns}", real, fake),
+) -> Pair:
+    return Pair(
+        _define(f"linear{suffix}({parameters}{_LINEAR_OPTIONS}) -> {returns}", real, fake),
         _define(f"conv{suffix}({parameters}{_CONV_OPTIONS}) -> {returns}", real, fake),
     )
 
 
 FORWARD = _define_both("", _FUSED, "Tensor[]", _forward, _fake_forward)
+# For compilers, which place a result where its reader wants it. These have no gradient.
+FORWARD_INTO = _define_both("_into", f"Tensor(a!)[] results, {_FUSED}", "()", _forward_into, _fake_forward_into)
 INPUT_GRADIENT = _define_both(
     "_input_gradient",
     "Tensor gradient, Tensor weight, SymInt[] shape",

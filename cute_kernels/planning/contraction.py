@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from math import prod
 
-from ..epilogue import IDENTITY, Epilogue
+from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Result
+from ..epilogue.results import Results, reads_gate
 from ..layouts.im2col import Axis
 from ..problems import ConvProblem
 from ..problems.tasks import Forward, InputGradient, Product, WeightGradient
@@ -13,11 +15,9 @@ from .region import Region
 
 
 class Pass(Enum):
-    """Named for the tensor that is computed from the other two."""
-
-    FEATURES = "features"  # forward; the input gradient of a transposed convolution
-    IMAGE = "image"  # the input gradient; a transposed convolution's forward
-    FILTERS = "filters"  # the weight gradient
+    FPROP = "fprop"  # computes the features: a forward pass, or a transposed layer's input gradient
+    DGRAD = "dgrad"  # computes the image: an input gradient, or a transposed layer's forward pass
+    WGRAD = "wgrad"  # computes the filters
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Contraction:
     """Regions have their channels as the last axis, whatever their strides.
 
     `image` is (batch, *extents, C), `features` is (batch, *outputs, K), and `filters` is (K, *taps, C / groups).
+    Behind a gate, `features` and the results have only K / 2 channels.
     A linear layer has no spatial axes, and may have any number of batch axes.
     """
 
@@ -41,7 +42,15 @@ class Contraction:
 
     @property
     def dtype(self) -> str:
-        return self.image.dtype
+        return self.filters.dtype
+
+    @property
+    def typed_epilogue(self) -> Results:
+        return tuple(Result(expression, region.dtype) for expression, region in zip(self.epilogue, self.results))
+
+    @cached_property
+    def gated(self) -> bool:
+        return reads_gate(self.epilogue)
 
     @property
     def group_channels(self) -> int:
@@ -59,9 +68,9 @@ class Contraction:
 def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Region]) -> Contraction:
     problem = task.problem
     axes: tuple[Axis, ...] = ()
-    groups, transposed = 1, False
+    groups, transposed = 1, problem.transposed
     if isinstance(problem, ConvProblem):
-        axes, groups, transposed = problem.axes, problem.groups, problem.transposed
+        axes, groups = problem.axes, problem.groups
 
     def channels_last(region: Region, rank: int = 0) -> Region:
         region = region.expand((1,) * (rank - len(region.shape)) + region.shape) if rank else region
@@ -71,16 +80,21 @@ def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Re
     results = tuple(map(channels_last, outputs))
     if isinstance(task, WeightGradient):
         image, features = (first, second) if transposed else (second, first)
-        return Contraction(Pass.FILTERS, axes, groups, image, results[0], features, results)
+        return Contraction(Pass.WGRAD, axes, groups, image, results[0], features, results)
 
+    epilogue = task.epilogue if isinstance(task, Forward) else IDENTITY
+    if results[-1].shape != results[0].shape:  # the pre-activation behind a gate, which is written half by half
+        half = results[0].shape[-1]
+        results = (*results[:-1], results[-1].narrow(-1, 0, half), results[-1].narrow(-1, half, half))
+        epilogue = (*epilogue[:-1], ACCUMULATOR, GATE)
     if isinstance(task, InputGradient) == transposed:
-        product = (Pass.FEATURES, axes, groups, first, second, results[0], results)
+        product = (Pass.FPROP, axes, groups, first, second, results[0], results)
     else:
-        product = (Pass.IMAGE, axes, groups, results[0], second, first, results)
+        product = (Pass.DGRAD, axes, groups, results[0], second, first, results)
     if not isinstance(task, Forward):
         return Contraction(*product)
     operands = tuple(channels_last(region, len(problem.output)) for region in inputs[2:])
     full_size = tuple(
         region.shape == problem.output and position >= problem.bias for position, region in enumerate(inputs[2:])
     )
-    return Contraction(*product, task.epilogue, operands, full_size)
+    return Contraction(*product, epilogue, operands, full_size)

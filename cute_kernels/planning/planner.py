@@ -7,6 +7,7 @@ from ..architectures import Gpu
 from ..problems.tasks import Pointwise, Product, Sum, Task
 from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
+from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
 from .contraction import Contraction, contraction_of
 from .gemm.launches import plan_gemm
 from .gemm.ranking import check_choice, choice_seconds, ranked_choices
@@ -28,12 +29,12 @@ def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
 
 
 def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
-    """The three best choices, the best other one with each fragment buffering, then the rest, up to `count`."""
+    """The three best choices, the best other one of each warp-MMA mainloop, then the rest, up to `count`."""
     remaining = choices(task, gpu)
     best = list(islice(remaining, min(count, 3)))
     rest = list(remaining) if count > 3 else []
-    for fragments in (2, 1):
-        best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.fragments == fragments), 1)
+    for mainloop in (MMA_DOUBLE, MMA_SINGLE):
+        best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.loop is mainloop), 1)
     return list(dict.fromkeys([*best, *rest[:count]]))[:count]
 
 
@@ -45,7 +46,7 @@ def predicted_seconds(task: Task, gpu: Gpu, choice: Choice) -> float | None:
 
 
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
-    """Without `placements`, the inputs are taken to be dense, in the task's memory format."""
+    """`placements` are the inputs', then the outputs'. A tensor with none is dense, in the task's memory format."""
     choice = choice or next(choices(task, gpu))
     inputs, outputs = _regions(task, placements)
     builder, only = PlanBuilder(gpu, len(inputs) + len(outputs)), _only_route(task)
@@ -90,7 +91,7 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
 def _regions(task: Task, placements: Sequence[Placement] | None) -> tuple[list[Region], list[Region]]:
     tensors, rank = (*task.inputs, *task.outputs), len(task.outputs[0].shape)
     dense = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in tensors]
-    placed = [*placements, *dense[len(task.inputs) :]] if placements is not None else dense
+    placed = [*placements, *dense[len(placements) :]] if placements else dense
     regions = [
         Region(buffer, tensor.dtype, tensor.shape, tuple(placement.strides), 0, placement.alignment)
         for buffer, (tensor, placement) in enumerate(zip(tensors, placed, strict=True))

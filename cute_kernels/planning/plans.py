@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..architectures import Gpu
+from ..epilogue import Epilogue, scalar_count
 from ..layouts.tensor_map import TensorMap
 from ..problems.tensor_type import TensorType, dense_strides
 from ..specs.kernel import KernelSpec
@@ -13,7 +14,7 @@ from .region import Pointer, Region
 
 
 class Placement(NamedTuple):
-    """How one of a task's inputs lies in memory."""
+    """How one of a task's tensors lies in memory."""
 
     strides: tuple[int, ...]
     alignment: int = 16  # of its address, in bytes, up to 16
@@ -26,7 +27,17 @@ class MapArgument(NamedTuple):
     base: Pointer
 
 
-Argument = int | Pointer | MapArgument
+class Scalar(NamedTuple):
+    """A kernel argument: one of the numbers that come with each call."""
+
+    position: int
+
+
+Argument = int | Pointer | MapArgument | Scalar
+
+
+def scalars_of(epilogue: Epilogue) -> tuple[Scalar, ...]:
+    return tuple(map(Scalar, range(scalar_count(epilogue))))
 
 
 @stored("choice")
@@ -66,7 +77,7 @@ class Plan:
 
 def flatten(arguments: Any) -> Iterator[Argument]:
     """Nested tuples in the order that the DSL gives their fields as kernel parameters."""
-    if isinstance(arguments, int | Pointer | MapArgument):
+    if isinstance(arguments, Argument):
         yield arguments
     elif arguments is not None:
         for item in arguments:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, constant, operand
 from ..epilogue.derivatives import adjoints
+from ..epilogue.results import expressions_of
 from .problem import Problem
 from .tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from .tensor_type import TensorType
@@ -59,7 +60,9 @@ def needs_preactivation(results: Epilogue, wanted: tuple[bool, ...]) -> bool:
 
 def training_tasks(problem: Problem) -> tuple[Task, ...]:
     """Every task that a training step of this problem can run, whichever of its tensors require gradients."""
-    results = after_preactivation(problem.activation, problem.epilogue)
+    if problem.gated:  # only graphs whose gradients are already written out hold these
+        return (Forward(problem),)
+    results = after_preactivation(problem.activation, expressions_of(problem.epilogue or ()))
     keep = needs_preactivation(results, (True,) * (1 + len(problem.operands)))
     tasks: list[Task] = [Forward(problem), Forward(problem, keep)]
     for live in product((True, False), repeat=len(results)):
@@ -76,16 +79,16 @@ def with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
 
 def _formula_tasks(problem: Problem, results: Epilogue, live: tuple[bool, ...]) -> Iterator[Task]:
     result = TensorType(problem.output, problem.dtype)
-    sources = (result,) * (2 * len(results)) + problem.operands
+    sources = 2 * Forward(problem, True).outputs[: len(results)] + problem.operands
     for variable, formula in zip((result, *problem.operands), formulas(results, len(problem.operands), live)):
         if formula is None:
             continue
+        inputs = tuple(sources[position] for position in formula.sources)
         summed = with_rank(variable.shape, len(result.shape)) != result.shape
-        dtype = formula.dtype(problem.dtype, variable.dtype, summed)
+        dtype = formula.dtype(inputs[0].dtype, variable.dtype, summed)
         if dtype:
-            inputs = tuple(sources[position] for position in formula.sources)
             yield Pointwise(result.shape, (formula.expr,), inputs, (dtype,), problem.channels_last)
-        yield from _sum_tasks(problem, dtype or problem.dtype, variable)
+        yield from _sum_tasks(problem, dtype or inputs[0].dtype, variable)
 
 
 def _sum_tasks(problem: Problem, dtype: str, variable: TensorType) -> Iterator[Task]:

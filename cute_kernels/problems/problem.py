@@ -9,7 +9,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, Self
 
-from ..epilogue import ACCUMULATOR, ACTIVATIONS, Epilogue, Expr, operand
+from ..epilogue import ACCUMULATOR, ACTIVATIONS, Expr, operand
+from ..epilogue.results import Result, Results, expressions_of, reads_gate
 from ..layouts.im2col import Axis
 from ..stored import stored
 from .tensor_type import DTYPE_BYTES, TensorType
@@ -20,7 +21,7 @@ MEMORY_FORMATS = ("channels_last", "contiguous")
 class Fusion(NamedTuple):
     """The whole epilogue, over the bare accumulator. Its operands are the bias, the residual, then the user's."""
 
-    epilogue: Epilogue
+    results: Results
     operands: tuple[TensorType, ...]
 
 
@@ -58,12 +59,28 @@ class _FusedProblem:
     bias: bool = False
     residual: bool | tuple[int, ...] = False  # True for the result's shape, or a shape that broadcasts to it
     activation: str | None = None
-    epilogue: Epilogue | None = None  # over op(input, weight) + bias, and `operands`
+    epilogue: tuple[Expr | Result, ...] | None = None  # over op(input, weight) + bias, and `operands`
     operands: tuple[TensorType, ...] = ()
 
     @property
-    def output(self) -> tuple[int, ...]:
+    def product(self) -> tuple[int, ...]:
+        """The shape of op(input, weight)."""
         raise NotImplementedError
+
+    @property
+    def channel_axis(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def gated(self) -> bool:
+        return reads_gate(self.epilogue or ())
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        """The shape of a result: the product's, with half the channels if the others are their gates."""
+        if self.epilogue is None or not self.gated:
+            return self.product
+        return tuple(size // 2 if axis == self.channel_axis else size for axis, size in enumerate(self.product))
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
@@ -92,9 +109,10 @@ class _FusedProblem:
         tensors = (*(TensorType(shape, self.dtype) for shape in shapes), *self.operands)
         y = self.preactivation()
         if self.epilogue is None:
-            return Fusion((ACTIVATIONS[self.activation](y) if self.activation else y,), tensors)
+            return Fusion((Result(ACTIVATIONS[self.activation](y) if self.activation else y, self.dtype),), tensors)
         renamed = {operand(position): operand(len(shapes) + position) for position in range(len(self.operands))}
-        return Fusion(tuple(expr.substitute({ACCUMULATOR: y, **renamed}) for expr in self.epilogue), tensors)
+        results = (Result.of(each, self.dtype) for each in self.epilogue)
+        return Fusion(tuple(result.substitute({ACCUMULATOR: y, **renamed}) for result in results), tensors)
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
@@ -106,26 +124,37 @@ class _FusedProblem:
             raise ValueError(f"bias must be true or false, not {self.bias!r}")
         if self.activation is not None:
             self._set(activation=_name("activation", self.activation, tuple(ACTIVATIONS)))
+        if self.epilogue is not None:
+            self._settle_epilogue(tuple(Result.of(each, self.dtype) for each in self.epilogue))
+        elif self.operands:
+            raise ValueError("operands need an epilogue that uses them")
         if not isinstance(self.residual, bool):
             shape = _integers("residual", self.residual, 0)
             self._check_broadcast("residual", shape)
             self._set(residual=shape == self.output or shape)
         for tensor in self.operands:
             self._check_broadcast("operands", tensor.shape)
-        if self.epilogue is not None:
-            self._settle_epilogue(tuple(self.epilogue))
-        elif self.operands:
-            raise ValueError("operands need an epilogue that uses them")
 
-    def _settle_epilogue(self, epilogue: Epilogue) -> None:
+    def _settle_epilogue(self, epilogue: Results) -> None:
         if self.activation or self.residual is not False:
             raise ValueError("epilogue cannot be combined with activation or residual; write them into it")
         if not 1 <= len(epilogue) <= 2:
             raise ValueError(f"epilogue must give one or two results, not {len(epilogue)}")
-        highest = max((node.leaf for expr in epilogue for node in expr.nodes() if node.op == "operand"), default=-1)
+        nodes = (node for expr in expressions_of(epilogue) for node in expr.nodes())
+        highest = max((node.leaf for node in nodes if node.op == "operand"), default=-1)
         if highest >= len(self.operands):
             raise ValueError(f"epilogue reads operand {highest}, but there are only {len(self.operands)}")
-        self._set(epilogue=epilogue)
+        epilogue = tuple(replace(each, dtype=_name("dtype", each.dtype, tuple(DTYPE_BYTES))) for each in epilogue)
+        self._set(epilogue=tuple(result.shortest(self.dtype) for result in epilogue))
+        if self.gated and (self.bias or not self._has_halves() or self.product[self.channel_axis] % 2):
+            raise ValueError(
+                "epilogue may read a gate only in a layer with an even number of features, and with no groups, "
+                "transposition or bias (pass the bias's halves as operands)"
+            )
+
+    def _has_halves(self) -> bool:
+        """Whether the weight's first axis counts the features."""
+        raise NotImplementedError
 
     def _check_broadcast(self, field: str, shape: tuple[int, ...]) -> None:
         output = self.output
@@ -133,34 +162,47 @@ class _FusedProblem:
             raise ValueError(f"{field} of shape {list(shape)} does not broadcast to the result's {list(output)}")
 
 
-@stored("linear")
+@stored("linear", added=("transposed",))
 @dataclass(frozen=True)
 class LinearProblem(_FusedProblem):
-    """`input` is (*, in_features) and `weight` is (out_features, in_features)."""
+    """`input` is (*, in_features) and `weight` is (out_features, in_features), or the reverse if `transposed`."""
+
+    _: KW_ONLY
+    transposed: bool = False
 
     def __post_init__(self) -> None:
         self._set(input=_integers("input", self.input, 0), weight=_integers("weight", self.weight, 0))
         if len(self.weight) != 2:
             raise ValueError(f"weight must have 2 dimensions, not shape {list(self.weight)}")
-        if self.input[-1:] != self.weight[1:]:
-            raise ValueError(f"input of shape {list(self.input)} must end in the weight's {self.weight[1]} features")
+        if not isinstance(self.transposed, bool):
+            raise ValueError(f"transposed must be true or false, not {self.transposed!r}")
+        features = self.weight[not self.transposed]
+        if self.input[-1:] != (features,):
+            raise ValueError(f"input of shape {list(self.input)} must end in the weight's {features} features")
         self._settle_fusion()
 
     @property
-    def output(self) -> tuple[int, ...]:
-        return (*self.input[:-1], self.weight[0])
+    def product(self) -> tuple[int, ...]:
+        return (*self.input[:-1], self.weight[self.transposed])
+
+    @property
+    def channel_axis(self) -> int:
+        return len(self.input) - 1
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
-        return self.weight[:1]
+        return self.product[-1:]
 
     @property
     def macs(self) -> int:
-        return prod(self.input) * self.weight[0]
+        return prod(self.input) * self.product[-1]
 
     @property
     def channels_last(self) -> bool:
         return False
+
+    def _has_halves(self) -> bool:
+        return not self.transposed
 
 
 @stored("conv")
@@ -196,7 +238,11 @@ class ConvProblem(_FusedProblem):
         return len(self.input) - 2
 
     @property
-    def output(self) -> tuple[int, ...]:
+    def channel_axis(self) -> int:
+        return 1
+
+    @property
+    def product(self) -> tuple[int, ...]:
         if self.transposed:
             return (self.input[0], self.weight[1] * self.groups, *(axis.extent for axis in self.axes))
         return (self.input[0], self.weight[0], *(axis.outputs for axis in self.axes))
@@ -216,7 +262,7 @@ class ConvProblem(_FusedProblem):
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
-        return (self.output[1],) + (1,) * self.rank
+        return (self.product[1],) + (1,) * self.rank
 
     @property
     def macs(self) -> int:
@@ -225,6 +271,9 @@ class ConvProblem(_FusedProblem):
     @property
     def channels_last(self) -> bool:
         return self.memory_format == "channels_last"
+
+    def _has_halves(self) -> bool:
+        return self.groups == 1 and not self.transposed
 
     def _padding_pairs(self) -> tuple[tuple[int, ...], ...]:
         if not isinstance(self.padding, str):
@@ -264,7 +313,7 @@ class ConvProblem(_FusedProblem):
                 "output_padding must be smaller than the stride or the dilation of a transposed convolution, "
                 f"not {list(self.output_padding)}"
             )
-        if min(self.output[2:]) < 1:
+        if min(self.product[2:]) < 1:
             raise ValueError(
                 f"input of shape {list(self.input)} leaves no output under a filter of {list(self.weight[2:])} "
                 f"with padding {[list(pair) for pair in self.padding]} and dilation {list(self.dilation)}"

@@ -7,6 +7,7 @@ A task lists the tensors that it reads and writes, in call order. What it writes
 from dataclasses import dataclass
 
 from ..epilogue import Epilogue
+from ..epilogue.results import Result, Results, expressions_of
 from ..stored import stored
 from .problem import Problem
 from .tensor_type import TensorType
@@ -38,9 +39,13 @@ class Forward(Product):
     keep_preactivation: bool = False  # as one more result, for the backward pass
 
     @property
+    def results(self) -> Results:
+        kept = (Result(self.problem.preactivation(), self.problem.dtype),) if self.keep_preactivation else ()
+        return (*self.problem.fusion().results, *kept)
+
+    @property
     def epilogue(self) -> Epilogue:
-        kept = (self.problem.preactivation(),) if self.keep_preactivation else ()
-        return (*self.problem.fusion().epilogue, *kept)
+        return expressions_of(self.results)
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:
@@ -48,7 +53,10 @@ class Forward(Product):
 
     @property
     def outputs(self) -> tuple[TensorType, ...]:
-        return self._typed(self.problem.output) * len(self.epilogue)
+        """Each has its own type and width: behind a gate, only the pre-activation keeps all the channels."""
+        problem = self.problem
+        fused = (TensorType(problem.output, result.dtype) for result in problem.fusion().results)
+        return (*fused, *self._typed(problem.product) * self.keep_preactivation)
 
 
 @stored("input_gradient")

@@ -52,7 +52,7 @@ def _task_options(task: Task) -> list[str]:
 
 
 def problem_options(problem: Problem) -> Iterator[str]:
-    op = "linear" if not isinstance(problem, ConvProblem) else "conv_transpose" if problem.transposed else "conv"
+    op = ("conv" if isinstance(problem, ConvProblem) else "linear") + "_transpose" * problem.transposed
     yield from ("--op", op, "--input", _listed(problem.input), "--weight", _listed(problem.weight))
     if isinstance(problem, ConvProblem):
         yield from _convolution_options(problem)

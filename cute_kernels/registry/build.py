@@ -65,7 +65,7 @@ def kernels_for(registry: Registry, request: Request) -> list[Kernel]:
     if tuned := registry.tuned(task, gpu):
         choices.append(tuned.choice)
     specs = [spec for choice in choices for spec in planning.plan(task, gpu, choice).kernels]
-    for dtype in dict.fromkeys(tensor.dtype for tensor in task.inputs):
+    for dtype in dict.fromkeys(tensor.dtype for tensor in (*task.inputs, *task.outputs)):
         specs.extend(planning.copy_kernels(dtype))
     return [Kernel(spec, request.arch) for spec in specs]
 

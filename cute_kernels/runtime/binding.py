@@ -1,5 +1,6 @@
 """From a task and its tensors to launches that are ready but for their addresses."""
 
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 
 from ..errors import UnsupportedProblem
 from ..layouts.linear import VECTOR_BYTES
-from ..planning.plans import Choice, Launch, Placement, Plan
+from ..planning.plans import Choice, Launch, MapArgument, Placement, Plan
 from ..problems.tasks import Task
 from ..problems.tensor_type import TensorType, dense_strides
 from ..registry import Registry
@@ -30,10 +31,9 @@ class BoundPlan:
         self._driver = driver
         self._device = device
         self._results = slice(len(task.inputs), len(task.inputs) + len(task.outputs))
-        self._allocations = [
-            *(_allocation(output, task.channels_last, device) for output in task.outputs),
-            *(_allocation(workspace, False, device) for workspace in plan.workspaces),
-        ]
+        self._workspaces = [_allocation(workspace, False, device) for workspace in plan.workspaces]
+        self._allocations = [_allocation(output, task.channels_last, device) for output in task.outputs]
+        self._allocations += self._workspaces
         self._lock = threading.Lock()  # over the parameter blocks, from patching them until the driver has a copy
         _, token = driver.enter(device)
         try:
@@ -41,18 +41,21 @@ class BoundPlan:
         finally:
             driver.leave(token)
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], scalars: Sequence[float] = (), results: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        """`results` are written in place of new tensors, if `bind` was given their like."""
         driver = self._driver
-        tensors = [*inputs]
+        tensors = [*inputs, *results]
         # Workspaces go back to torch's allocator on return. It reuses them only in the order of this stream.
-        for allocation in self._allocations:
+        for allocation in self._workspaces if results else self._allocations:
             tensors.append(driver.empty(*allocation))
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         stream, token = driver.enter(self._device)
         try:
             with self._lock:
                 for kernel, geometry, parameters in self._launches:
-                    parameters.point_at(addresses, driver)
+                    parameters.point_at(addresses, driver, scalars)
                     driver.launch(kernel, geometry, parameters.table, stream, tensors)
         finally:
             driver.leave(token)
@@ -60,18 +63,24 @@ class BoundPlan:
 
 
 def bind(
-    task: Task, inputs: Sequence[torch.Tensor], *, choice: Choice | None = None, registry: Registry | None = None
+    task: Task,
+    inputs: Sequence[torch.Tensor],
+    *,
+    results: Sequence[torch.Tensor] = (),
+    choice: Choice | None = None,
+    registry: Registry | None = None,
 ) -> BoundPlan:
     """Plans `task` for these tensors' device, strides and alignment, and loads its kernels. Launches nothing."""
-    given = tuple(TensorType(tuple(tensor.shape), dtype_name(tensor.dtype)) for tensor in inputs)
-    if given != task.inputs:
-        raise ValueError(f"the task takes {task.inputs}, not {given}")
+    tensors, wanted = (*inputs, *results), task.inputs + (task.outputs if results else ())
+    given = tuple(TensorType(tuple(tensor.shape), dtype_name(tensor.dtype)) for tensor in tensors)
+    if given != wanted:
+        raise ValueError(f"the task takes {wanted}, not {given}")
     device = inputs[0].device
-    if any(tensor.device != device for tensor in inputs):
-        raise ValueError(f"inputs must be on one device, not {[str(tensor.device) for tensor in inputs]}")
+    if any(tensor.device != device for tensor in tensors):
+        raise ValueError(f"inputs must be on one device, not {[str(tensor.device) for tensor in tensors]}")
     driver = active_driver()
     gpu = driver.describe(device)
-    placements = tuple(_placement(tensor, task.channels_last) for tensor in inputs)
+    placements = tuple(_placement(tensor, task.channels_last) for tensor in tensors)
     plan, binaries = (registry or Registry.default()).resolve(task, gpu, placements, choice)
     return BoundPlan(task, plan, binaries, driver, device)
 
@@ -93,11 +102,25 @@ def _allocation(
     return tensor.shape, dense_strides(tensor.shape, channels_last), getattr(torch, tensor.dtype), device
 
 
+def dependent_launches() -> bool:
+    """Whether a kernel may start before the one ahead of it ends. CUTE_KERNELS_PDL=0 forbids it."""
+    return os.environ.get("CUTE_KERNELS_PDL", "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def _check_boxes(launch: Launch) -> None:
+    """A map of another box would hang the kernel's barrier, and one of another swizzle scramble its operand."""
+    maps = [argument.description for argument in launch.arguments if isinstance(argument, MapArgument)]
+    for description, box in zip(maps, launch.spec.boxes, strict=True):
+        if not description.moves(box):
+            raise ValueError(f"{launch.spec.name} moves {box} with a swizzle of {box.swizzle}, not {description}")
+
+
 def _prepare(launch: Launch, binary: Binary, driver: Driver) -> tuple[object, Geometry, ParameterBlock]:
     spec = launch.spec
     parameters = ParameterBlock(binary.symbol, launch.arguments, binary.parameter_bytes)
+    _check_boxes(launch)
     kernel = load_binary(driver, binary, spec.shared_bytes)
-    geometry = Geometry(launch.grid, spec.threads, spec.cluster, spec.shared_bytes, dependent=True)
+    geometry = Geometry(launch.grid, spec.threads, spec.cluster, spec.shared_bytes, dependent=dependent_launches())
     if spec.cluster > 1:
         # A cluster stays within one GPC, so some SMs may be unusable. A persistent grid must not wait for them.
         resident = driver.resident_clusters(kernel, geometry)

@@ -20,6 +20,7 @@ _writing = threading.Lock()
 
 # The dict behind os.environ, whose own `get` would be a tenth of a warm call.
 _environment = vars(os.environ)["_data"].get
+_SWITCHES = (b"CUTE_KERNELS_REGISTRY", b"CUTE_KERNELS_JIT", b"CUTE_KERNELS_PDL")
 
 recall = _plans.get  # one dict lookup is atomic, so readers take no lock
 
@@ -40,7 +41,7 @@ def forget_plans() -> None:
 
 def plan_key(what: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:
     """All that `bind` depends on, given a value that settles the task for tensors of these shapes and dtypes."""
-    key = [what, active_driver(), _environment(b"CUTE_KERNELS_REGISTRY"), _environment(b"CUTE_KERNELS_JIT")]
+    key = [what, active_driver(), *map(_environment, _SWITCHES)]
     try:
         for tensor in tensors:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES

@@ -1,16 +1,19 @@
 """The depthwise kernels' specs and arguments.
 
-A thread owns eight channels of a tile: a few outputs along one axis, the *line*, spaced so that their windows share
-pixels. The other axes are *walked* one tap at a time, with all their geometry in run-time values.
+A thread owns eight channels of a strip: a few outputs along one axis, the *line*, spaced so that their windows share
+pixels. The *outer* axes go one tap at a time, with all their geometry in run-time values.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..epilogue import OPERATIONS, Epilogue
+from ..epilogue.results import Results, expressions_of
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
+from ..layouts.im2col import AxisView
 from ..layouts.linear import JointView
+from ..layouts.strips import Ruler
 from ..stored import stored
 from .kernel import KernelSpec
 
@@ -20,16 +23,16 @@ MOST_TAPS = 7  # whose weights, or sums, a thread keeps in registers beside a ti
 @stored("stencil")
 @dataclass(frozen=True)
 class Stencil:
-    """Which pixel of the line each output of a tile reads under each tap."""
+    """Which pixel of the line each output of a strip reads under each tap."""
 
     taps: int
     stride: int
-    tile: int
+    strip: int
     transposed: bool = False  # the outputs are the strided side
 
     @property
     def name(self) -> str:
-        return f"r{self.taps}{'t' if self.transposed else 's'}{self.stride}x{self.tile}"
+        return f"r{self.taps}{'t' if self.transposed else 's'}{self.stride}x{self.strip}"
 
     @property
     def chunk(self) -> int:
@@ -45,7 +48,7 @@ class Stencil:
     def readers(self, taps: int) -> dict[int, list[tuple[int, int]]]:
         """For each pixel, the (output, tap) pairs that read it, among the first `taps` taps."""
         readers: dict[int, list[tuple[int, int]]] = {}
-        for output in range(self.tile):
+        for output in range(self.strip):
             for tap in range(taps):
                 pixel, missed = (
                     divmod(output - tap, self.stride) if self.transposed else (output * self.stride + tap, 0)
@@ -55,21 +58,21 @@ class Stencil:
         return dict(sorted(readers.items()))
 
 
-def _resident_ctas(dtype: str, stencil: Stencil, walks: int) -> int:
+def _resident_ctas(dtype: str, stencil: Stencil, outer_axes: int) -> int:
     """Three CTAs of 128 threads get 168 registers a thread, enough for the usual shapes. Two get all 255."""
     usual = (stencil.taps == 3 and stencil.stride <= 2) or (stencil.taps, stencil.stride) == (7, 1)
-    return 3 if usual and dtype != "float32" and walks <= 1 else 2
+    return 3 if usual and dtype != "float32" and outer_axes <= 1 else 2
 
 
 @stored("depthwise")
 @dataclass(frozen=True)
 class DepthwiseSpec(KernelSpec):
-    """The features from the image, or the image from the features."""
+    """Fprop or dgrad."""
 
     dtype: str
     stencil: Stencil
-    walks: int
-    epilogue: Epilogue
+    outer_axes: int
+    results: Results
     operands: tuple[str, ...]  # dtypes
 
     family = "depthwise"
@@ -77,23 +80,27 @@ class DepthwiseSpec(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"depthwise_{self.walks + 1}d_{self.stencil.name}_{self.dtype}"
+        return f"depthwise_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}"
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return expressions_of(self.results)
 
     @property
     def resident_ctas(self) -> int:
         light = all(OPERATIONS[node.op].light for expr in self.epilogue for node in expr.nodes())
         light = light and self.operands in ((), (self.dtype,))
-        return _resident_ctas(self.dtype, self.stencil, self.walks) if light else 2
+        return _resident_ctas(self.dtype, self.stencil, self.outer_axes) if light else 2
 
 
 @stored("depthwise_filters")
 @dataclass(frozen=True)
-class DepthwiseFiltersSpec(KernelSpec):
-    """Float32 partials of the weight gradient. A thread sums one chunk of taps, which is all that the stencil has."""
+class DepthwiseWgradSpec(KernelSpec):
+    """Float32 partials of wgrad. A thread sums one chunk of taps, which is all that the stencil has."""
 
     dtype: str
     stencil: Stencil
-    walks: int
+    outer_axes: int
 
     family = "depthwise_filters"
     module = "simt.depthwise_wgrad"
@@ -101,13 +108,13 @@ class DepthwiseFiltersSpec(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"depthwise_filters_{self.walks + 1}d_{self.stencil.name}_{self.dtype}"
+        return f"depthwise_wgrad_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}"
 
     @property
     def resident_ctas(self) -> int:
-        if self.walks == 0 and self.stencil.taps == MOST_TAPS:
+        if self.outer_axes == 0 and self.stencil.taps == MOST_TAPS:
             return 2  # ptxas needs more than 168 registers for these
-        return _resident_ctas(self.dtype, self.stencil, self.walks)
+        return _resident_ctas(self.dtype, self.stencil, self.outer_axes)
 
 
 class Line(NamedTuple):
@@ -117,33 +124,14 @@ class Line(NamedTuple):
     pitch: Index
 
 
-class Ruler(NamedTuple):
-    """Where tiles lie along the line of one side. Under dilation, tiles of several phases interleave."""
+class OuterAxis(NamedTuple):
+    """Under a tap, an output reads the source at the view's position divided by `spacing`, if that is whole."""
 
-    origin: Index
-    per_phase: Index
-    per_tile: Index
-    step: Index  # between the pixels of one tile
-    extent: Index
-
-    def position(self, phase: Index, tile: Index) -> Index:
-        return self.origin + phase * self.per_phase + tile * self.per_tile
-
-
-class Walk(NamedTuple):
-    """Under tap r, output q reads the source at (q * stride + r * dilation - padding) / spacing, if that is whole."""
-
-    taps: Index
-    stride: Index
-    dilation: Index
-    padding: Index
+    view: AxisView
     spacing: FastDivmod
     extent: Index
     pitch: Index  # of the source
     filter_pitch: Index
-
-    def reach(self, output: Index, tap: Index) -> Index:
-        return output * self.stride + tap * self.dilation - self.padding
 
 
 class DepthwiseArguments(NamedTuple):
@@ -151,23 +139,26 @@ class DepthwiseArguments(NamedTuple):
     filters: Line
     results: tuple[Line, ...]
     operands: tuple[Line, ...]
-    # Of the four above. From the innermost: channels, each walk's output, channel group, phase, tile, batch.
+    # Of the four above. From the innermost: channels, each outer axis's output, channel group, phase, strip, batch.
     threads: JointView
     count: Index
     reads: Ruler
     writes: Ruler
-    walks: tuple[Walk, ...]  # innermost first
+    outer: tuple[OuterAxis, ...]  # innermost first
+    scalars: tuple[Any, ...]
 
 
-class DepthwiseFiltersArguments(NamedTuple):
+class DepthwiseWgradArguments(NamedTuple):
     image: Line
     features: Line
     partials: Line
-    threads: JointView  # of the three above. From the innermost: channels, each walk's tap, chunk, part
+    threads: JointView  # of the three above. From the innermost: channels, each outer axis's tap, chunk, part
     count: Index
-    tiles: JointView  # of the image and the features. From the innermost: each walk's output, phase, tile, batch
-    tile_count: Index
-    parts: Index  # a thread takes every `parts`-th tile
+    strips: (
+        JointView  # of the image and the features. From the innermost: each outer axis's output, phase, strip, batch
+    )
+    strip_count: Index
+    parts: Index  # a thread takes every `parts`-th strip
     pixels: Ruler
     outputs: Ruler
-    walks: tuple[Walk, ...]
+    outer: tuple[OuterAxis, ...]

@@ -1,21 +1,32 @@
-"""The spec of the implicit GEMM: `result[m, n] = epilogue(sum over k of A[m, k] * B[n, k])`."""
+"""The spec of the implicit GEMM: `results[m, n] = epilogue(sum over k of A[m, k] * B[n, k])`.
 
-from dataclasses import dataclass
+It alone states a kernel's shared memory, registers, chunks and TMA boxes. The planner and the kernel both ask it.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
 from typing import NamedTuple
 
-from ..epilogue import IDENTITY, Epilogue
+from ..architectures import Architecture
+from ..epilogue import ACCUMULATOR, IDENTITY, Epilogue
+from ..epilogue.results import Result, Results, expressions_of, reads_gate
 from ..layouts.arithmetic import round_up
+from ..layouts.tensor_map import Box
 from ..problems.tensor_type import DTYPE_BYTES
-from ..stored import stored
+from ..stored import Fields, stored
 from .kernel import KernelSpec
+from .mainloops import MAINLOOPS, MMA_K_BYTES, SLAB, Mainloop
 
-WARPGROUP = 128  # threads
-CONSUMERS = 2  # warpgroups, beside the producer's
-SLAB = 64  # the rows that a warpgroup multiplies at once
-MMA_K_BYTES = 32
 SWIZZLE_PERIOD = 1024  # bytes; buffers start on it, so that TMA and the MMAs agree on the pattern
+PARTIAL_SUMS: Results = (Result(ACCUMULATOR, "float32"),)
+MIN_STAGES = 3  # one being read, one waiting for its MMAs, and one loading
+MAX_STAGES = 16  # only the smallest tiles reach it; more would just lengthen the prologue
+MAX_BOXES = 8  # of one operand a step: the producer keeps each box's tap in registers
+_BUFFERED_BYTES = 2  # of an element that stmatrix and ldmatrix can move
+_BARRIER_BYTES = 8
+# At 16 and 32 bits. An operand from global memory is held for two chunks at once, and for one during the mainloop.
+_OPERAND_REGISTERS = {"channel": (8, 16), "pixel": (4, 8), "strided": (36, 48), "tile": (16, 32)}
 
 
 @stored("gemm_input")
@@ -39,12 +50,20 @@ class GemmOperand:
     access: str
 
 
-class Box(NamedTuple):
-    """One stage of an operand is `boxes` boxes of `rows` swizzled rows, each `columns` contiguous elements long."""
+class Stage(NamedTuple):
+    """One buffer in shared memory: boxes one after another, which together form `panels` of equal height."""
 
-    rows: int
-    columns: int
-    boxes: int
+    box: Box
+    panels: int = 1  # side by side along the contiguous axis
+    boxes: int = 1  # in each panel, one above the other
+
+    @property
+    def rows(self) -> int:
+        return self.boxes * self.box.rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels * self.boxes * self.box.nbytes
 
 
 class SharedMemory(NamedTuple):
@@ -58,7 +77,15 @@ class SharedMemory(NamedTuple):
     end: int
 
 
-@stored("gemm")
+def _from_format_1(fields: Fields) -> Fields:
+    if "fragments" in fields:
+        fields["mainloop"] = {0: "wgmma", 1: "mma_single", 2: "mma_double"}[fields.pop("fragments")]
+        dtype = fields.pop("result_dtype")
+        fields["results"] = tuple(Result(expression, dtype) for expression in fields.pop("epilogue"))
+    return fields
+
+
+@stored("gemm", upgrade=_from_format_1)
 @dataclass(frozen=True)
 class GemmSpec(KernelSpec):
     dtype: str
@@ -69,13 +96,12 @@ class GemmSpec(KernelSpec):
     a: GemmInput = GemmInput()
     b: GemmInput = GemmInput()
     axes: int = 0  # of the im2col view
-    phased: bool = False  # the rows are the phases of a strided data gradient
+    phased: bool = False  # the rows are the phases of a strided dgrad
     swapped: bool = False  # M counts the result's channels, and N its rows
     # "cooperative" consumers halve each tile; "pingpong" consumers take turns, so an epilogue hides behind MMAs.
     schedule: str = "cooperative"
-    fragments: int = 0  # 0 multiplies with wgmma; 1 or 2 with warp MMAs, through this many register fragments
-    result_dtype: str = "bfloat16"
-    epilogue: Epilogue = IDENTITY
+    mainloop: str = "wgmma"
+    results: Results = (Result(ACCUMULATOR, "bfloat16"),)
     operands: tuple[GemmOperand, ...] = ()
     store_stages: int = 0  # per consumer; with none, results go straight from registers to global memory
     residual_stages: int = 0  # per consumer, for the "tile" operand
@@ -84,21 +110,24 @@ class GemmSpec(KernelSpec):
     module = "gemm.kernel"
 
     def __post_init__(self) -> None:
+        if self.mainloop not in MAINLOOPS:
+            raise ValueError(f"not a legal GEMM kernel: the mainloop is one of {', '.join(MAINLOOPS)}")
         rules = {
             "the schedule is cooperative or pingpong": self.schedule in ("cooperative", "pingpong"),
             "a consumer's rows are a multiple of 64, and M is at most 256": self.consumer_rows % SLAB == 0
             and 0 < self.tile_m <= 256,
             "N is a multiple of 8 up to 256": self.tile_n in range(8, 257, 8),
             "a K step is 32, 64 or 128 bytes": self.tile_k * self.element_bytes in (32, 64, 128)
-            or bool(self.a.run and self.b.run),
+            or all(self.transposes),
             "a stage is released one step late, so there are at least two": self.stages >= 2,
-            "wgmma transposes 16-bit operands only": self.element_bytes == 2
-            or self.fragments > 0
-            or not (self.a.run or self.b.run),
-            "two fragments rotate over an even number of MMAs a step": self.fragments < 2 or self.mma_steps % 2 == 0,
+            "the mainloop can transpose this type": not any(self.transposes) or self.loop.can_transpose(self.dtype),
+            "runs of N divide the tile": not self.b.run or self.tile_n % self.b.run == 0,
             "a cluster shares one operand": not (self.a.multicast and self.b.multicast),
-            "TMA stores 16-bit rows that follow one another": not self.store_stages
-            or (self.store_stages >= 2 and self.result_dtype != "float32" and not (self.phased or self.swapped)),
+            "a box is whole groups of eight rows": self.a_stage.box.rows % 8 == self.b_stage.box.rows % 8 == 0,
+            "a gate is the second half of a K-major B": not (self.gated and (self.b.run or self.swapped)),
+            "TMA stores rows that follow one another, through two buffers or more": not self.store_stages
+            or (self.store_stages >= 2 and not (self.phased or self.swapped)),
+            **self.loop.rules(self),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -107,55 +136,78 @@ class GemmSpec(KernelSpec):
     @property
     def name(self) -> str:
         viewed = self.b if self.b.loader != "tiled" else self.a
+        fused = self.epilogue != IDENTITY
         parts = [
             f"{viewed.loader}{self.axes}d" if self.axes else "gemm",
-            "".join("t" if side.run else "n" for side in (self.a, self.b)),
+            "".join("t" if transposed else "n" for transposed in self.transposes),
             self.dtype,
             f"{self.tile_m}x{self.tile_n}x{self.tile_k}x{self.stages}",
             self.schedule,
-            f"fragments{self.fragments}" * bool(self.fragments),
+            self.mainloop * (self.mainloop != "wgmma"),
             "multicast_a" * self.a.multicast + "multicast_b" * self.b.multicast,
             "phased" * self.phased + "swapped" * self.swapped,
-            "partial" * (self.result_dtype != self.dtype) + "fused" * (self.epilogue != IDENTITY),
+            "gated" if self.gated else "fused" if fused else "partial" * (self.results[0].dtype != self.dtype),
         ]
         return "_".join(filter(None, parts))
 
-    @property
-    def threads(self) -> int:
-        return (1 + CONSUMERS) * WARPGROUP
+    # What it computes
 
     @property
-    def cluster(self) -> int:
-        return 2 if self.a.multicast or self.b.multicast else 1
+    def epilogue(self) -> Epilogue:
+        return expressions_of(self.results)
+
+    @cached_property
+    def gated(self) -> bool:
+        """Whether the second half of a tile's columns are the gates of the first."""
+        return reads_gate(self.results)
 
     @property
-    def shared_bytes(self) -> int:
-        return self.shared.end
+    def result_columns(self) -> int:
+        """Of one tile."""
+        return self.tile_n >> self.gated
 
     @property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
 
     @property
-    def pingpong(self) -> bool:
-        return self.schedule == "pingpong"
+    def tf32(self) -> bool:
+        return self.dtype == "float32"
+
+    @property
+    def transposes(self) -> tuple[bool, bool]:
+        """Whether A's M is contiguous, and whether B's N is."""
+        return bool(self.a.run), bool(self.b.run)
 
     @property
     def gathers(self) -> bool:
         return "gather" in (self.a.loader, self.b.loader)
 
+    # Warps
+
+    @property
+    def loop(self) -> Mainloop:
+        return MAINLOOPS[self.mainloop]
+
+    @property
+    def threads(self) -> int:
+        return self.loop.threads
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.a.multicast or self.b.multicast else 1
+
+    @property
+    def pingpong(self) -> bool:
+        return self.schedule == "pingpong"
+
     @property
     def consumer_rows(self) -> int:
-        return self.tile_m if self.pingpong else self.tile_m // CONSUMERS
+        return self.tile_m if self.pingpong else self.tile_m // self.loop.consumers
 
     @property
     def slabs(self) -> int:
         return self.consumer_rows // SLAB
-
-    @property
-    def accumulators(self) -> int:
-        """Per thread."""
-        return self.consumer_rows * self.tile_n // WARPGROUP
 
     @property
     def mma_steps(self) -> int:
@@ -165,29 +217,95 @@ class GemmSpec(KernelSpec):
     @property
     def chunk(self) -> int:
         """The columns of a slab that the epilogue finishes at once."""
-        return gcd(self.tile_n, 32)
+        return gcd(self.result_columns, 32)
 
     @property
-    def chunk_bytes(self) -> int:
-        return SLAB * self.chunk * DTYPE_BYTES[self.result_dtype]
+    def chunks(self) -> int:
+        """Of one consumer's share of a tile."""
+        return self.slabs * self.result_columns // self.chunk
+
+    # Registers
 
     @property
     def register_split(self) -> tuple[int, int] | None:
-        """setmaxnreg targets for the producer and the consumers, out of the 3 x 168 that the CTA starts with."""
-        if self.gathers:
-            return None
-        if self.a.run and self.accumulators <= 160:
-            return 72, 216  # a weight gradient's step may be a dozen boxes, and the producer holds their coordinates
-        return (24, 240) if self.accumulators > 160 and not self.b.run else (40, 232)
+        return self.loop.register_split(self)
 
-    def box(self, side: GemmInput, extent: int) -> Box:
-        return Box(self.tile_k, side.run, extent // side.run) if side.run else Box(extent, self.tile_k, 1)
+    @property
+    def working_registers(self) -> int:
+        """An estimate of the most that a consumer holds at once, addresses aside."""
+        operands = sum(_OPERAND_REGISTERS[each.access][each.dtype == "float32"] for each in self.operands)
+        scattering = 16 * (not all(map(self.stores_by_tma, self.results)))
+        finishing = operands + scattering + 16 * (len(self.results) - 1)
+        return self.loop.accumulators(self) + max(self.loop.fragment_registers(self) + operands // 2, finishing)
+
+    # Shared memory and TMA
+
+    @cached_property
+    def a_stage(self) -> Stage:
+        return self._stage(self.a, self.tile_m, halved=self.a.multicast)
+
+    @cached_property
+    def b_stage(self) -> Stage:
+        return self._stage(self.b, self.tile_n, halved=self.b.multicast or self.gated)
+
+    @property
+    def chunk_stage(self) -> Stage:
+        """Of a result on its way out, or of the "tile" operand on its way in."""
+        return Stage(Box(self.chunk, SLAB, _BUFFERED_BYTES))
+
+    def stores_by_tma(self, result: Result) -> bool:
+        return self.store_stages > 0 and DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        sides = ((self.a, self.a_stage), (self.b, self.b_stage))
+        chunks = sum(map(self.stores_by_tma, self.results)) + sum(each.access == "tile" for each in self.operands)
+        return (*(stage.box for side, stage in sides if side.loader != "gather"), *[self.chunk_stage.box] * chunks)
 
     @cached_property
     def shared(self) -> SharedMemory:
-        ring = self.stages * self.tile_k * self.element_bytes
-        chunks = CONSUMERS * self.chunk_bytes
+        rings = (self.stages * self.a_stage.nbytes, self.stages * self.b_stage.nbytes)
         offsets = [0]
-        for size in (self.tile_m * ring, self.tile_n * ring, self.store_stages * chunks, self.residual_stages * chunks):
+        for size in (*rings, self._chunk_bytes(self.store_stages), self._chunk_bytes(self.residual_stages)):
             offsets.append(offsets[-1] + round_up(size, SWIZZLE_PERIOD))
-        return SharedMemory._make([*offsets, offsets[-1] + 16 * (self.stages + CONSUMERS * self.residual_stages)])
+        barriers = 2 * (self.stages + self.loop.consumers * self.residual_stages)
+        return SharedMemory._make([*offsets, offsets[-1] + barriers * _BARRIER_BYTES])
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared.end
+
+    def filling(self, arch: Architecture) -> "GemmSpec":
+        """The same kernel with the buffers that the architecture has room for. Raises ValueError if too few fit."""
+        roomy = arch.shared_bytes > 128 << 10
+        buffered = not (self.phased or self.swapped) and any(
+            DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES for result in self.results
+        )
+        has_residual = any(each.access == "tile" for each in self.operands)
+        stores, residuals = (4, 6) if roomy else (2, 2)
+        spec = replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
+        # One period holds the barriers, and one more the padding that aligns the two rings.
+        room = arch.shared_bytes - spec._chunk_bytes(spec.store_stages + spec.residual_stages) - 2 * SWIZZLE_PERIOD
+        return replace(spec, stages=min(MAX_STAGES, room // (spec.a_stage.nbytes + spec.b_stage.nbytes)))
+
+    def suits(self, arch: Architecture) -> bool:
+        """Whether it runs there, and should do so without stalling or spilling."""
+        smallest = (
+            self.consumer_rows * self.tile_n <= 64 * 32
+        )  # however many operands there are: spilling beats refusing
+        return (
+            self.loop.runs_on(arch)
+            and self.shared_bytes <= arch.shared_bytes
+            and self.cluster <= arch.max_cluster
+            and self.stages >= MIN_STAGES
+            and self.b_stage.panels <= MAX_BOXES
+            and (self.working_registers <= self.loop.register_budget(self) or smallest)
+            and (not self.gathers or max(self.tile_m, self.tile_n) <= 128)
+        )
+
+    def _stage(self, side: GemmInput, extent: int, halved: bool) -> Stage:
+        columns, rows, panels = (side.run, self.tile_k, extent // side.run) if side.run else (self.tile_k, extent, 1)
+        return Stage(Box(columns, rows >> halved, self.element_bytes), panels, 1 + halved)
+
+    def _chunk_bytes(self, stages: int) -> int:
+        return self.loop.consumers * stages * self.chunk_stage.nbytes

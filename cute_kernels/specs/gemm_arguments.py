@@ -19,12 +19,18 @@ class OperandArguments(NamedTuple):
     channels: BiasView | None
 
 
-class ResultStrides(NamedTuple):
-    """In elements, for results that are stored through pointers."""
+class ResultPlacement(NamedTuple):
+    """For a result that is stored through a pointer."""
 
-    row: Index
+    row: Index  # strides, in elements
     group: Index
     split: Index
+    channels: Index  # of one group, padded to whole vectors
+
+
+class ResultArguments(NamedTuple):
+    memory: Memory
+    placement: ResultPlacement | None
 
 
 class GemmArguments(NamedTuple):
@@ -39,7 +45,7 @@ class GemmArguments(NamedTuple):
     steps: Index  # along K
     split_steps: Index
     rows: Index  # of the results
-    channels: Index  # of one group of the results
-    results: tuple[Memory, ...]
-    result_strides: ResultStrides | None
+    first_gate: Index | None  # among B's rows
+    results: tuple[ResultArguments, ...]
     operands: tuple[OperandArguments, ...]
+    scalars: tuple[Any, ...]

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from ..layouts.tensor_map import Box
+
 
 class KernelSpec(ABC):
     """All that shapes a kernel's code, as a frozen, stored dataclass. Extents and strides are launch arguments."""
@@ -40,6 +42,11 @@ class KernelSpec(ABC):
     def shared_bytes(self) -> int:
         """Dynamic shared memory."""
         return 0
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """What each of its tensor maps must move, in the order of its parameters."""
+        return ()
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..epilogue import Epilogue
+from ..epilogue.results import Results, expressions_of, reads_gate
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
-from ..layouts.linear import VECTOR_BYTES, JointView
+from ..layouts.im2col import Im2colView, ImageBounds
+from ..layouts.linear import PITCHED, VECTOR_BYTES, JointView
 from ..stored import stored
 from .kernel import KernelSpec
 
-PITCHED, STRIDED = 2, 6  # the ranks of the views that kernels are built for
 RUN = 8  # elements of a row that one thread computes on: a vector of 16-bit values
 
 
@@ -74,7 +75,7 @@ class TransposeSpec(KernelSpec):
 
     @property
     def shared_bytes(self) -> int:
-        return self.tile * 132 + 16  # with the padding of `kernels.transpose`
+        return self.tile * 132 + 16  # with the padding of `kernels.simt.transpose`
 
 
 class Matrix(NamedTuple):
@@ -98,9 +99,8 @@ class TransposeArguments(NamedTuple):
 class PointwiseSpec(KernelSpec):
     """Evaluates an epilogue, over the sum of float32 partials if it `accumulates`."""
 
-    epilogue: Epilogue
+    results: Results
     operands: tuple[str, ...]  # dtypes
-    results: tuple[str, ...]
     accumulates: bool
 
     family = "pointwise"
@@ -108,11 +108,20 @@ class PointwiseSpec(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"{'reduce_partials' if self.accumulates else 'pointwise'}_{self.results[0]}"
+        return f"{'reduce_partials' if self.accumulates else 'pointwise'}_{self.results[0].dtype}"
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return expressions_of(self.results)
+
+    @property
+    def sums(self) -> int:
+        """The accumulator's, then the gate's."""
+        return self.accumulates << reads_gate(self.results)
 
 
 class Partials(NamedTuple):
-    rows: Rows
+    rows: tuple[Rows, ...]  # for each sum
     count: Index
     pitch: Index  # from one partial to the next
     sharing: Index  # log2 of the threads of a warp that share the partials of one run
@@ -125,6 +134,7 @@ class PointwiseArguments(NamedTuple):
     view: JointView  # of the three above, in that order
     count: Index  # of runs
     columns: Index
+    scalars: tuple[Any, ...]
 
 
 @stored("sum_kernel")
@@ -175,24 +185,10 @@ class UnfoldSpec(KernelSpec):
         return f"unfold_{self.rank}d_b{8 * self.element_bytes}"
 
 
-class UnfoldedAxis(NamedTuple):
-    extent: Index
-    stride: Index
-    dilation: Index
-    padding: Index
-    pitch: Index  # of the image
-
-
 class UnfoldArguments(NamedTuple):
-    """Per-axis values come innermost first."""
-
     image: Any
     destination: Any
-    axes: tuple[UnfoldedAxis, ...]
-    channel_pitch: Index
-    batch_pitch: Index
-    window: tuple[FastDivmod, ...]  # the channels, then each axis's taps
-    outputs: tuple[FastDivmod, ...]
+    view: Im2colView
+    bounds: ImageBounds
     vectors: FastDivmod  # in a row of the destination
-    pixels: Index
     pixel_step: Index  # between the pixels of one thread

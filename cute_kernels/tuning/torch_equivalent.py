@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..epilogue import OPERATIONS, Expr
+from ..epilogue.results import expressions_of
 from ..problems import ConvProblem, Problem
 from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from ..problems.tensor_type import TensorType, dense_strides
@@ -35,7 +36,10 @@ def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor
     if problem.residual is not False:
         y = y + operands.pop(0)
     if problem.epilogue:
-        results = [result.to(y.dtype) for result in evaluate(problem.epilogue, y, operands, torch.device("cpu"))]
+        results = [
+            result.to(y.dtype)
+            for result in evaluate(expressions_of(problem.epilogue), y, operands, torch.device("cpu"))
+        ]
     else:
         results = [_ACTIVATIONS[problem.activation](y) if problem.activation else y]
     return results + [y] * task.keep_preactivation

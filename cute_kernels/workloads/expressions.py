@@ -8,26 +8,32 @@ import re
 import reprlib
 from typing import Any
 
-from ..epilogue import ACCUMULATOR, ARITY, GATE, Epilogue, Expr, constant, operand, scalar
+from ..epilogue import ACCUMULATOR, ARITY, GATE, Expr, Result, constant, operand, scalar
 from ..epilogue.tree import MAX_DEPTH
-from .fields import fields_of, fold, is_whole
+from .fields import dtype_named, fields_of, fold, is_whole
 
 MAX_NODES = 10_000
 _OPERATIONS = tuple(op for op, arity in ARITY.items() if arity)
 
 
-def epilogue_to_json(epilogue: Epilogue) -> Any:
-    trees = [_to_json(expr) for expr in epilogue]
+def epilogue_to_json(epilogue: tuple[Expr | Result, ...]) -> Any:
+    trees = [_result_to_json(each) for each in epilogue]
     return trees[0] if len(trees) == 1 else trees
 
 
-def epilogue_from_json(data: Any) -> Epilogue:
+def epilogue_from_json(data: Any) -> tuple[Expr | Result, ...]:
     """One tree, or a list with one for each result."""
     reader = _Reader()
     try:
-        return tuple(reader.read(tree, 1) for tree in (data if isinstance(data, list) else [data]))
+        return tuple(reader.result(tree) for tree in (data if isinstance(data, list) else [data]))
     except ValueError as error:
         raise ValueError(f"epilogue: {error}") from error
+
+
+def _result_to_json(result: Expr | Result) -> Any:
+    if isinstance(result, Expr):
+        return _to_json(result)
+    return {"value": _to_json(result.expression), "dtype": result.dtype}
 
 
 def _to_json(expr: Expr) -> Any:
@@ -42,6 +48,13 @@ def _to_json(expr: Expr) -> Any:
 class _Reader:
     def __init__(self) -> None:
         self._nodes = 0
+
+    def result(self, data: Any) -> Expr | Result:
+        """A tree, or one with a type of its own: `{"value": "y", "dtype": "float32"}`."""
+        if not isinstance(data, dict) or "value" not in map(fold, data):
+            return self.read(data, 1)
+        fields = fields_of(data, ("value", "dtype"), ("value", "dtype"))
+        return Result(self.read(fields["value"], 1), dtype_named(fields["dtype"]))
 
     def read(self, data: Any, depth: int) -> Expr:
         self._nodes += 1

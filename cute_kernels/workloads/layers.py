@@ -12,7 +12,7 @@ from .expressions import epilogue_from_json, epilogue_to_json
 from .fields import dtype_named, fields_of, is_whole, one_of
 
 DEFAULT_DTYPE = "bfloat16"
-OPS = ("conv", "conv_transpose", "linear")
+OPS = ("conv", "conv_transpose", "linear", "linear_transpose")
 _REQUIRED = ("op", "input", "weight")
 _CONVOLUTION = ("stride", "padding", "dilation", "output_padding", "groups")
 _OPTIONAL = ("bias", "residual", "activation", "epilogue", "operands", "dtype", "memory_format", "count")
@@ -26,9 +26,7 @@ class Layer:
 
 
 def op_of(problem: Problem) -> str:
-    if isinstance(problem, ConvProblem):
-        return "conv_transpose" if problem.transposed else "conv"
-    return "linear"
+    return ("conv" if isinstance(problem, ConvProblem) else "linear") + "_transpose" * problem.transposed
 
 
 def layer_from_json(data: Any, dtype: str | None = None) -> Layer:
@@ -43,13 +41,13 @@ def layer_from_json(data: Any, dtype: str | None = None) -> Layer:
     fields.update(_fusion_from_json(fields))
 
     problem: Problem
-    if op == "linear":
+    if op.startswith("linear"):
         if misplaced := [name for name in _CONVOLUTION if name in fields]:
             raise ValueError(f"{misplaced[0]} belongs to convolutions, not to a linear layer")
-        problem = LinearProblem(**fields)
+        problem = LinearProblem(**fields, transposed=op == "linear_transpose")
     else:
         problem = ConvProblem(**fields, transposed=op == "conv_transpose", memory_format=memory_format)
-    for name, shape in (("input", problem.input), ("weight", problem.weight), ("the result", problem.output)):
+    for name, shape in (("input", problem.input), ("weight", problem.weight), ("the result", problem.product)):
         if prod(extent or 1 for extent in shape) > _MAX_ELEMENTS:
             raise ValueError(f"{name} of shape {reprlib.repr(list(shape))} has more than 2^48 elements")
     return Layer(problem, count)

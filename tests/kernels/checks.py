@@ -6,6 +6,7 @@ from cute_kernels import planning
 from cute_kernels.planning.gemm.configurations import Configuration
 from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.runtime import bind
+from cute_kernels.specs.gemm import PARTIAL_SUMS
 from tests.harness import assert_exact, reference, task_inputs
 
 
@@ -13,9 +14,10 @@ def three_passes(problem):
     return Forward(problem), InputGradient(problem.bare()), WeightGradient(problem.bare())
 
 
-def check_exact(gpu, task, choice=None, inputs=None, seed=0):
+def check_exact(gpu, task, choice=None, inputs=None, seed=0, scalars=()):
     inputs = inputs or task_inputs(task, gpu.device, seed=seed)
-    for actual, expected in zip(bind(task, inputs, choice=choice)(inputs), reference(task, inputs), strict=True):
+    results = bind(task, inputs, choice=choice)(inputs, scalars)
+    for actual, expected in zip(results, reference(task, inputs, scalars), strict=True):
         assert_exact(actual, expected)
 
 
@@ -27,8 +29,8 @@ def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):
         if route in (None, choice.route) and all(getattr(config, name) == value for name, value in wanted.items()):
             kernel = replace(choice.kernel, stages=stages or choice.kernel.stages)
             if splits > 1:
-                bare = {"epilogue": type(kernel).epilogue, "operands": (), "store_stages": 0, "residual_stages": 0}
-                return replace(choice, kernel=replace(kernel, result_dtype="float32", **bare), splits=splits)
+                bare = {"results": PARTIAL_SUMS, "operands": (), "store_stages": 0, "residual_stages": 0}
+                return replace(choice, kernel=replace(kernel, **bare), splits=splits)
             if choice.splits == 1:
                 return replace(choice, kernel=kernel)
     raise LookupError(f"no choice has {wanted}")

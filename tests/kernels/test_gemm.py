@@ -1,5 +1,7 @@
 """Every part that a GemmSpec can select, held bit for bit to float64 torch."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -24,12 +26,12 @@ def conv_of(steps, pixels, features, **options):
 
 @pytest.mark.parametrize("multicast", ["", "a", "b"])
 @pytest.mark.parametrize("pingpong", [False, True])
-@pytest.mark.parametrize("fragments", [0, 1, 2])
-def test_schedules_with_short_rings_and_odd_ragged_tiles(fragments, pingpong, multicast):
-    wanted = {"fragments": fragments, "pingpong": pingpong, "multicast": multicast}
+@pytest.mark.parametrize("mainloop", ["wgmma", "mma_single", "mma_double"])
+def test_schedules_with_short_rings_and_odd_ragged_tiles(mainloop, pingpong, multicast):
+    wanted = {"mainloop": mainloop, "pingpong": pingpong, "multicast": multicast}
     for seed, steps in enumerate((1, STAGES - 1, STAGES, STAGES + 1)):
         task = Forward(conv_of(steps, pixels=2 * 128 + 5, features=2 * 64 + 8, **FUSED))
-        for sm_count in (2, 4) if fragments == 0 else (2,):
+        for sm_count in (2, 4) if mainloop == "wgmma" else (2,):
             with on_gpu(sm_count=sm_count, seed=seed + 4 * sm_count) as gpu:
                 choice = choice_with(task, gpu, "im2col", stages=STAGES, tile_m=128, tile_n=64, tile_k=64, **wanted)
                 check_exact(gpu, task, choice, seed=seed)
@@ -51,7 +53,9 @@ def test_splits_with_short_rings_and_odd_ragged_tiles(pingpong, multicast):
 def test_every_tile(tile_m, tile_n, pingpong):
     task = Forward(ConvProblem((3, 72, 10, 9), (tile_n + 8, 72, 1, 2), stride=(1, 1), padding=(0, 1)))
     with on_gpu(sm_count=1) as gpu:
-        check_exact(gpu, task, choice_with(task, gpu, tile_m=tile_m, tile_n=tile_n, pingpong=pingpong, fragments=0))
+        check_exact(
+            gpu, task, choice_with(task, gpu, tile_m=tile_m, tile_n=tile_n, pingpong=pingpong, mainloop="wgmma")
+        )
     if gpu.simulated:
         assert not any(gpu.launches[0].bank_conflicts.values())
 
@@ -71,14 +75,14 @@ def test_multicast_of_transposed_operands(task, multicast):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fragments"), [("bfloat16", 1), ("bfloat16", 2), ("float16", 2), ("float32", 1), ("float32", 2)]
+    ("dtype", "mainloop"), [("float16", "mma_double"), *product(("bfloat16", "float32"), ("mma_single", "mma_double"))]
 )
-def test_fragments_in_each_pass_without_bank_conflicts(dtype, fragments):
+def test_fragments_in_each_pass_without_bank_conflicts(dtype, mainloop):
     for stride in (1, 2):
         problem = ConvProblem((2, 64, 9, 7), (96, 64, 3, 2), stride=stride, padding=1, dtype=dtype)
         for task in three_passes(problem):
             with on_gpu(sm_count=2) as gpu:
-                choice = choice_with(task, gpu, tile_m=128, tile_n=64, pingpong=True, fragments=fragments)
+                choice = choice_with(task, gpu, tile_m=128, tile_n=64, pingpong=True, mainloop=mainloop)
                 check_exact(gpu, task, choice)
             if gpu.simulated:
                 assert not any(count for launch in gpu.launches for count in launch.bank_conflicts.values())
@@ -87,9 +91,21 @@ def test_fragments_in_each_pass_without_bank_conflicts(dtype, fragments):
 def test_tf32_uses_wgmma_where_both_operands_are_k_major():
     problem = ConvProblem((2, 32, 9, 7), (40, 32, 3, 2), padding=1, dtype="float32", bias=True)
     with on_gpu(sm_count=2) as gpu:
-        for task, fragments in zip(three_passes(problem), (0, 0, 2)):
-            assert planning.plan(task, gpu.description).choice.kernel.fragments == fragments
+        for task, mainloop in zip(three_passes(problem), ("wgmma", "wgmma", "mma_double")):
+            assert planning.plan(task, gpu.description).choice.kernel.mainloop == mainloop
             check_exact(gpu, task)
+
+
+@pytest.mark.parametrize(("stride", "route"), [(8, "im2col"), (9, "gather")])
+def test_every_loader_rounds_tf32_ties_to_even(stride, route):
+    task = Forward(ConvProblem((1, 8, 4 * stride), (8, 8, 1), stride=stride, dtype="float32"))
+    ties = 1 + torch.tensor([1, 3, 5, 7]) * 2.0**-11
+    with on_gpu(sm_count=1) as gpu:
+        image, weight = task_inputs(task, gpu.device)
+        image[:] = ties.repeat_interleave(stride)
+        weight[:] = torch.eye(8)[..., None]
+        (result,) = bind(task, [image, weight], choice=choice_with(task, gpu, route))([image, weight])
+    assert result[0].tolist() == [[1, 1 + 2**-9, 1 + 2**-9, 1 + 2**-8]] * 8
 
 
 @pytest.mark.parametrize("splits", [1, 3])
@@ -169,7 +185,7 @@ def test_problems_cut_into_pieces(limit, monkeypatch):
     with on_gpu(sm_count=1) as gpu:
         for task in (task for problem in problems for task in three_passes(problem)):
             before = len(gpu.launches)
-            check_exact(gpu, task, choice_with(task, gpu, tile_m=64, tile_n=16, fragments=0))
+            check_exact(gpu, task, choice_with(task, gpu, tile_m=64, tile_n=16, mainloop="wgmma"))
             assert len(gpu.launches) - before >= 2
 
 

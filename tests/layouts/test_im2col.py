@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from cute_kernels.layouts.im2col import Axis, Im2colView, ImageBounds, Walk, exceeded_limit, im2col_map
 from cute_kernels.layouts.phases import Phases, phase_walk
+from cute_kernels.layouts.tensor_map import Box
 
 
 @st.composite
@@ -104,7 +105,7 @@ def test_phases_are_the_adjoint_and_write_each_pixel_once(padded_axes):
 @given(axes(max_stride=8))
 def test_the_corners_bound_exactly_the_outputs(padded_axis):
     axis, _ = padded_axis
-    description = im2col_map("float16", (8, axis.extent, 2), (1, 8, 64), [Walk.forward(axis)], (8, 64))
+    description = im2col_map("float16", (8, axis.extent, 2), (1, 8, 64), [Walk.forward(axis)], Box(8, 64, 2))
     assert len(range(description.lower[0], axis.extent + description.upper[0], axis.stride)) == axis.outputs
 
 

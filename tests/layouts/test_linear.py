@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.layouts.linear import JointView, LinearView, broadcast_strides, coalesce, widest_vector
+from cute_kernels.layouts.linear import JointView, LinearView, broadcast_strides, cheapest_rank, coalesce, widest_vector
 
 shapes = st.lists(st.sampled_from((1, 2, 3, 4, 5, 8)), min_size=1, max_size=4)
 
@@ -26,19 +26,18 @@ def offsets(view, count):
     ]
 
 
-@given(tensors(), st.sampled_from((None, 4, 6)))
+@given(tensors(), st.sampled_from((4, 6)))
 def test_visits_what_as_strided_does(tensor, rank):
     view = LinearView.of(tensor.shape, tensor.stride(), rank=rank)
     assert offsets(view, tensor.numel()) == tensor.flatten().tolist()
-    assert len(view.strides) == (rank or len(coalesce(tensor.shape, tensor.stride())))
+    assert len(view.strides) == rank
 
 
 @given(tensors(), st.lists(st.integers(1, 3), max_size=2), st.integers(2, 3))
 def test_broadcasts_as_torch_does(tensor, leading, stretch):
     reference = tensor.broadcast_to([*leading, *(stretch if extent == 1 else extent for extent in tensor.shape)])
-    view = LinearView.of(tensor.shape, tensor.stride(), broadcast_to=reference)
+    view = LinearView.of(reference.shape, broadcast_strides(tensor.shape, tensor.stride(), reference.shape), 6)
     assert offsets(view, reference.numel()) == reference.flatten().tolist()
-    assert view == LinearView.of(tensor.shape, tensor.stride(), broadcast_to=reference.shape)
 
 
 @given(tensors(), st.sampled_from((2, 4)), st.sampled_from((4, 8, 16)))
@@ -51,8 +50,6 @@ def test_the_widest_vector_is_legal_and_no_wider_one_is(tensor, element_bytes, a
 
     width = widest_vector(tensor.shape, tensor.stride(), element_bytes, alignment)
     assert is_legal(width) and not is_legal(2 * width)
-    view = LinearView.of(tensor.shape, tensor.stride(), vector=width)
-    assert offsets(view, tensor.numel() // width) == tensor.flatten()[::width].tolist()
 
 
 @given(shapes.flatmap(lambda shape: st.lists(tensors(st.just(shape)), min_size=1, max_size=3)), st.sampled_from((1, 4)))
@@ -63,12 +60,9 @@ def test_a_joint_view_walks_each_tensor(group, vector):
         assert offsets(view, prod(starts.shape)) == starts.flatten().tolist()
 
 
-@pytest.mark.parametrize(
-    ("strides", "kind"),
-    [((35, 7, 1), "contiguous"), ((40, 8, 1), "pitched"), ((1, 21, 3), "pitched"), ((50, 8, 1), "strided")],
-)
-def test_picks_the_cheapest_kind(strides, kind):
-    assert LinearView.of((3, 5, 7), strides).kind == kind
+@pytest.mark.parametrize(("strides", "rank"), [((35, 7, 1), 2), ((40, 8, 1), 2), ((1, 21, 3), 2), ((50, 8, 1), 6)])
+def test_a_pitched_view_serves_wherever_it_can(strides, rank):
+    assert cheapest_rank(len(coalesce((3, 5, 7), strides))) == rank
 
 
 @pytest.mark.parametrize(
@@ -76,9 +70,8 @@ def test_picks_the_cheapest_kind(strides, kind):
     [
         (lambda: broadcast_strides((2, 3), (3, 1), (3, 3)), "does not broadcast"),
         (lambda: broadcast_strides((1, 3), (3, 1), (3,)), "does not broadcast"),
-        (lambda: LinearView.of((2, 3), (4, 1), vector=2), "do not divide"),
-        (lambda: LinearView.of((2, 3), (4, 1), rank=1), "over 1 modes"),
-        (lambda: LinearView.of((2**31 + 1,), (1,)), r"at most 2\^31"),
+        (lambda: LinearView.of((2, 3), (4, 1), rank=1), "over 1 axes"),
+        (lambda: LinearView.of((2**31 + 1,), (1,), 1), r"at most 2\^31"),
         (lambda: JointView.of((2, 3), [(3, 1)], 1), "over 1 axes"),
         (lambda: JointView.of((2**16, 2**16), [(0, 1)], 2), r"at most 2\^31"),
     ],

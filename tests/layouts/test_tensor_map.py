@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.layouts.tensor_map import Im2colMap, TensorMapError, is_addressable, tiled_map
+from cute_kernels.layouts.tensor_map import Box, Im2colMap, TensorMapError, is_addressable, tiled_map
 
-TILED = tiled_map("bfloat16", (72, 100, 3), (1, 80, 8000), (64, 128))
+TILED = tiled_map("bfloat16", (72, 100, 3), (1, 80, 8000), Box(64, 128, 2))
 IM2COL = Im2colMap(
     element="float16",
     extents=(64, 9, 7, 2),
@@ -71,7 +71,7 @@ def test_the_last_legal_values_pass():
 
 
 def test_an_extent_of_one_gets_a_legal_stride():
-    assert tiled_map("float16", (20, 1, 5, 1), (1, 3, 24, 0), (8, 8)).strides == (48, 48, 240)
+    assert tiled_map("float16", (20, 1, 5, 1), (1, 3, 24, 0), Box(8, 8, 2)).strides == (48, 48, 240)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.sampled_from([0, 4, 8, 16, 24, 40, 96, 400])), min_size=1, max_size=3))
@@ -81,5 +81,5 @@ def test_addressable_tensors_are_aligned_and_never_overlap(modes):
     if is_addressable("bfloat16", extents, strides, 16):
         assert offsets.unique().numel() == offsets.numel()
         assert (offsets[0] % 8 == 0).all()
-        assert tiled_map("bfloat16", extents, strides, (8, 8)).span_bytes == 2 * (offsets.max() + 1)
+        assert tiled_map("bfloat16", extents, strides, Box(8, 8, 2)).span_bytes == 2 * (offsets.max() + 1)
     assert not is_addressable("bfloat16", extents, strides, 8)

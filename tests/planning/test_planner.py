@@ -154,7 +154,7 @@ def test_a_choice_made_for_another_problem_is_refused():
 
 def test_tuning_on_hopper_tries_both_fragment_bufferings():
     candidates = planning.tuning_candidates(Forward(RESNET_3X3), H100, 6)
-    assert [choice.kernel.fragments for choice in candidates] == [0, 0, 0, 2, 1, 0]
+    assert [choice.kernel.mainloop for choice in candidates] == [*["wgmma"] * 3, "mma_double", "mma_single", "wgmma"]
     assert planning.tuning_candidates(Forward(RESNET_3X3), H100, 4) == candidates[:4]
 
 

@@ -16,7 +16,7 @@ from cute_kernels.layouts.arithmetic import Unsigned, Wide
 from cute_kernels.layouts.im2col import Axis
 from cute_kernels.planning.region import Pointer, Region
 from cute_kernels.planning.simt.copies import copy
-from cute_kernels.planning.simt.traversal import boxes
+from cute_kernels.planning.simt.traversal import patches
 from cute_kernels.planning.simt.unfold import unfold
 from cute_kernels.problems import ConvProblem
 from cute_kernels.problems.tasks import Forward, Pointwise, Sum
@@ -39,12 +39,12 @@ def assert_fits_32_bits(plan):
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 50))
-def test_boxes_cover_a_shape_once(shape, rank, limit):
+def test_patches_cover_a_shape_once(shape, rank, limit):
     visits = torch.zeros(shape)
-    for box in boxes(shape, rank, limit):
-        lengths = [length for _, length in box]
+    for patch in patches(shape, rank, limit):
+        lengths = [length for _, length in patch]
         assert prod(lengths) == prod(lengths[-rank:]) <= limit
-        visits[tuple(slice(start, start + length) for start, length in box)] += 1
+        visits[tuple(slice(start, start + length) for start, length in patch)] += 1
     assert (visits == 1).all()
 
 

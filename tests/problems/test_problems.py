@@ -3,7 +3,7 @@ import torch
 
 from cute_kernels import ConvProblem, LinearProblem, UnsupportedProblem
 from cute_kernels.architectures import Gpu
-from cute_kernels.epilogue import ACCUMULATOR, Expr, constant, operand
+from cute_kernels.epilogue import ACCUMULATOR, Expr, Result, constant, operand
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.stored import from_json, to_json
@@ -45,7 +45,10 @@ def test_an_error_starts_with_the_field_at_fault(changes, field):
 def test_the_bias_comes_before_the_users_operands():
     operands = (TensorType((5, 1), "float32"),)
     problem = LinearProblem((5, 8), (4, 8), bias=True, epilogue=(ACCUMULATOR * operand(0),), operands=operands)
-    assert problem.fusion() == (((ACCUMULATOR + operand(0)) * operand(1),), (TensorType((4,), "bfloat16"), *operands))
+    assert problem.fusion() == (
+        (Result((ACCUMULATOR + operand(0)) * operand(1), "bfloat16"),),
+        (TensorType((4,), "bfloat16"), *operands),
+    )
     assert from_json(to_json(Forward(problem))) == Forward(problem)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from cute_kernels.architectures import Gpu
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.layouts.arithmetic import Unsigned
-from cute_kernels.layouts.tensor_map import TiledMap
+from cute_kernels.layouts.tensor_map import Box, TiledMap
 from cute_kernels.planning.plans import Choice, Launch, MapArgument, Placement, Plan
 from cute_kernels.planning.region import Pointer
 from cute_kernels.problems import LinearProblem
@@ -33,6 +34,7 @@ TASK = Forward(LinearProblem((1, 8), (8, 8)))
 
 class Spec(KernelSpec):
     family, name, threads, cluster, shared_bytes = "none", "recorded", 128, 2, 1024
+    boxes = (Box(8, 4, 2),) * 2
 
 
 class RecordingDriver:
@@ -109,6 +111,25 @@ def test_a_warm_call_patches_only_the_addresses_that_changed(driver):
         assert_points_at_its_tensors(driver.launches[-1])
     assert driver.writes == ["encode", "encode", "repoint"]
     assert (driver.launches[0].geometry, driver.launches[0].stream) == (Geometry(6, 128, 2, 1024, True), 77)
+
+
+@pytest.mark.parametrize("box", [Box(8, 8, 2), Box(16, 4, 2), Box(8, 4, 4)])
+def test_a_map_must_move_the_box_that_the_kernel_was_built_for(driver, monkeypatch, box):
+    monkeypatch.setattr(Spec, "boxes", (Box(8, 4, 2), box))
+    with pytest.raises(ValueError, match="recorded moves Box"):
+        bind(TASK, inputs())
+
+
+def test_a_map_must_have_the_kernel_s_swizzle():
+    plain = TiledMap(element="uint16", extents=(64, 4), strides=(128,), element_strides=(1, 1), box=(64, 4))
+    assert not plain.moves(Box(64, 4, 2)) and replace(plain, swizzle=128).moves(Box(64, 4, 2))
+
+
+def test_dependent_launches_can_be_switched_off(driver, monkeypatch):
+    for setting in ("0", "1"):
+        monkeypatch.setenv("CUTE_KERNELS_PDL", setting)
+        run(TASK, inputs())
+    assert [launch.geometry.dependent for launch in driver.launches] == [False, True]
 
 
 def test_a_cluster_that_fits_nowhere_is_refused(driver):

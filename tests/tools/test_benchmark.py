@@ -40,7 +40,7 @@ def test_every_variant_and_the_format(rehearse, tmp_path, capsys):
     assert all(row["count"] == 5 and row["ours_us"] == row["torch_us"] > 0 for row in rows.values())
     assert "compiled_us" in rows["fused"] and rows["forward_backward"]["flops"] == 3 * rows["bare"]["flops"]
     assert len(rows["nchw"]["launches"]) > len(rows["bare"]["launches"]) == 1
-    for variant, word in {"tf32": "float32", "fragments1": "fragments1", "fragments2": "fragments2"}.items():
+    for variant, word in {"tf32": "float32", "fragments1": "mma_single", "fragments2": "mma_double"}.items():
         assert word in rows[variant]["launches"][-1]
     printed = capsys.readouterr().out
     assert "REHEARSAL" in data["gpu"] and "REHEARSAL" in printed and " met" not in printed

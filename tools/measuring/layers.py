@@ -34,7 +34,7 @@ from .bench import Bench, WrongResult, checked_error
 VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "fragments2": 0.5, "fragments1": 0.5}
 TUNED_VARIANTS = ("bare", "fused")
 _LEAST_SHARE = 0.02  # the smallest layer still counts in a geometric mean
-_FRAGMENTS = {"fragments1": 1, "fragments2": 2}
+_FRAGMENTS = {"fragments1": "mma_single", "fragments2": "mma_double"}
 _READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
 _ERROR_LIMIT = 0.02  # eager torch rounds to bfloat16, by up to 0.4%, after each operation
 
@@ -63,7 +63,7 @@ class LayerJob:
         """The best with the variant's fragment buffering, if it has one and there is such a choice."""
         if wanted := _FRAGMENTS.get(self.variant):
             for choice in planning.choices(self.tasks[0], gpu):
-                if isinstance(choice.kernel, GemmSpec) and choice.kernel.fragments == wanted:
+                if isinstance(choice.kernel, GemmSpec) and choice.kernel.mainloop == wanted:
                     return choice
         return None
 

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from cute_kernels.architectures import Architecture
 from cute_kernels.layouts.arithmetic import round_up
-from cute_kernels.specs.gemm import CONSUMERS, WARPGROUP, GemmSpec
+from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.specs.kernel import KernelSpec
+from cute_kernels.specs.mainloops import WARPGROUP
 
 from .listing import Listing
 
@@ -90,7 +91,7 @@ def waits_before_releasing(kernel: Compiled) -> Iterator[str]:
 
 def instructions_of_the_spec(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     wanted = {
-        "HMMA" if spec.fragments else "HGMMA": True,
+        spec.loop.opcode: True,
         r"UTMALDG\..*IM2COL": "im2col" in (spec.a.loader, spec.b.loader),
         r"UTMALDG\..*MULTICAST": spec.cluster > 1,
         "UTMASTG": spec.store_stages > 0,
@@ -111,13 +112,15 @@ def register_split(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"setmaxnreg: the spec has {spec.register_split}, the code {[sorted(targets) for targets in found]}"
     producer, consumer = spec.register_split
     at_launch = _allocation(kernel) // spec.threads
-    if (producer + CONSUMERS * consumer) * WARPGROUP > _allocation(kernel) or not producer <= at_launch <= consumer:
+    if (producer + spec.loop.consumers * consumer) * WARPGROUP > _allocation(
+        kernel
+    ) or not producer <= at_launch <= consumer:
         yield f"setmaxnreg budget: {spec.register_split} cannot be had from {at_launch} registers a thread"
 
 
 def wgmma_overlaps(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     """Where ptxas cannot prove overlap safe, it makes each wgmma a group of its own and drains it at once."""
-    if spec.fragments or not kernel.consumer_loop:
+    if spec.mainloop != "wgmma" or not kernel.consumer_loop:
         return
     step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]
     groups = sum(one.matches("HGMMA") and "gsb" in one.operands for one in step)
@@ -133,14 +136,14 @@ def producer_never_divides(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
 
 def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     length = len(kernel.consumer_loop or ())
-    large = (spec.tile_m, spec.tile_n, spec.tile_k) == LARGE_TILE and not spec.fragments
+    large = (spec.tile_m, spec.tile_n, spec.tile_k) == LARGE_TILE and spec.mainloop == "wgmma"
     if large and length > LARGE_STEP_INSTRUCTIONS:
         yield f"long K step: {length} consumer instructions, of {LARGE_STEP_INSTRUCTIONS}"
 
 
 def fragments_interleave(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     """Loads go between MMAs, and the next stage's first loads go before this stage's last MMAs."""
-    if spec.fragments != 2 or not kernel.consumer_loop:
+    if spec.mainloop != "mma_double" or not kernel.consumer_loop:
         return
     letters = {"L": _FRAGMENT_LOAD, "M": "HMMA", "W": _BARRIER_WAIT}
     step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]

@@ -8,9 +8,10 @@ from cutlass import Int32, Uint32
 from cutlass.cute.nvgpu import CopyUniversalOp
 
 from ...layouts.arithmetic import Index
-from ...layouts.device import tiled_box
-from ...specs.gemm import SLAB, WARPGROUP, GemmSpec
+from ...layouts.device import plain, tiled_box
+from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
+from ...specs.mainloops import SLAB, WARPGROUP
 from .scheduler import Tile
 
 
@@ -28,15 +29,18 @@ def thread_in_warpgroup() -> Int32:
     return Int32(Uint32(cute.arch.thread_idx()[0]) % WARPGROUP)
 
 
+def ownership(spec: GemmSpec) -> cute.Layout:
+    shape, stride = spec.loop.ownership(spec.chunk)
+    return cute.make_layout(shape, stride=stride)
+
+
 def accumulator_copy(spec: GemmSpec, op: Any, element: Any) -> cute.TiledCopy:
     """Moves a chunk between accumulator order and a (64, chunk) tensor, with ldmatrix or stmatrix."""
-    # (thread, value) to row + 64 * column: a quad of lanes spans 8 columns, and a warp 16 rows.
-    layout = cute.make_layout(((4, 8, 4), (2, 2, spec.chunk // 8)), stride=((128, 1, 16), (64, 8, 512)))
     if spec.chunk > 8:
         atom = cute.make_copy_atom(op(False, 4), element)
     else:  # DSL 4.9 emits a two-matrix stmatrix as four. Rows of 16 bytes are free of bank conflicts anyway.
         atom = cute.make_copy_atom(CopyUniversalOp(), element, num_bits_per_copy=32)
-    return cute.make_tiled_copy(atom, layout, (SLAB, spec.chunk))
+    return cute.make_tiled_copy(atom, ownership(spec), (SLAB, spec.chunk))
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,12 @@ class Chunk:
     m: Index
     n: Index
     slab: int
-    first: int  # among the thread's accumulators
+    column: int  # within the tile
 
     @property
     def size(self) -> int:
         """Values per thread."""
-        return self.spec.chunk // 2
+        return SLAB * self.spec.chunk // WARPGROUP
 
     @property
     def box(self) -> cute.Tensor:
@@ -60,15 +64,14 @@ class Chunk:
         return tiled_box((self.n, self.m, self.tile.group), SLAB, self.spec.chunk)
 
     def vectors(self) -> list[Vector]:
-        thread = thread_in_warpgroup()
-        m, n = self.m + (thread >> 5 << 4) + (thread >> 2 & 7), self.n + 2 * (thread & 3)
+        places = cute.composition(cute.make_identity_tensor((SLAB, self.spec.chunk)), ownership(self.spec))
+        # The layout is a sum, so a value's place is its thread's plus one that is known while tracing.
+        m, n = (corner + plain(own) for corner, own in zip((self.m, self.n), places[thread_in_warpgroup(), 0]))
+        moves = [places[0, value] for value in range(self.size)]
         if self.spec.swapped:
-            return [
-                Vector(value, 1, *self._row(n + (value // 4 * 8 + value % 2)), m + value // 2 % 2 * 8)
-                for value in range(self.size)
-            ]
-        rows = (self._row(m), self._row(m + 8))
-        return [Vector(value, 2, *rows[value // 2 % 2], n + value // 4 * 8) for value in range(0, self.size, 2)]
+            return [Vector(value, 1, *self._row(n + right), m + down) for value, (down, right) in enumerate(moves)]
+        rows = {down: self._row(m + down) for down in sorted({down for down, _ in moves})}
+        return [Vector(value, 2, *rows[down], n + right) for value, (down, right) in list(enumerate(moves))[::2]]
 
     def _row(self, row: Index) -> tuple[Index, Index]:
         if self.arguments.phases is not None and self.tile.phase is not None:
@@ -79,7 +82,7 @@ class Chunk:
 def chunks_of(spec: GemmSpec, arguments: GemmArguments, tile: Tile, first_row: Index) -> list[Chunk]:
     """Down each column of chunks in turn, so that a bias is read once and no address outlives its column."""
     return [
-        Chunk(spec, arguments, tile, tile.m + first_row + slab * SLAB, tile.n + n, slab, (slab * spec.tile_n + n) // 2)
-        for n in range(0, spec.tile_n, spec.chunk)
+        Chunk(spec, arguments, tile, tile.m + first_row + slab * SLAB, tile.n + n, slab, n)
+        for n in range(0, spec.result_columns, spec.chunk)
         for slab in range(spec.slabs)
     ]

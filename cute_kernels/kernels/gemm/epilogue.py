@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cutlass
-import cutlass.cute as cute
 from cutlass import Int32
 
+from ...epilogue import Result
 from ...layouts.arithmetic import Index
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
-from ..expression import evaluate
+from ..expression import evaluate_runs
 from .chunks import Chunk
 from .operands import ResidualRing, read_viewed
 from .ring import Cursor
@@ -19,6 +19,12 @@ from .shared import Shared
 from .stores import DirectStore, TmaStore
 
 Values = list[cutlass.Numeric]
+
+
+class Readable(Protocol):
+    """A mainloop's accumulators."""
+
+    def read(self, slab: int, column: int) -> Values: ...
 
 
 class Progress(NamedTuple):
@@ -41,11 +47,14 @@ class GemmEpilogue:
     consumer: Index
     leads: Index  # whether this is the consumer's first warp
 
-    @property
-    def store(self) -> Any:
-        if self.spec.store_stages:
-            return TmaStore(self.shared.stores(self.consumer), self.consumer, self.leads)
+    def store(self, result: Result) -> Any:
+        if self.spec.stores_by_tma(result):
+            return TmaStore(self.shared.stores(self.consumer, result.dtype), self.consumer, self.leads)
         return DirectStore()
+
+    def finish(self) -> None:
+        if self.spec.store_stages:
+            TmaStore.finish()
 
     def prefetch(self, chunk: Chunk, previous: Sequence[Values | None] = ()) -> list[Values | None]:
         """The operands that come straight from global memory. They are asked for a chunk ahead of their use."""
@@ -60,7 +69,7 @@ class GemmEpilogue:
         return fetched
 
     def run(
-        self, accumulators: cute.Tensor, chunks: list[Chunk], fetched: list[Values | None], progress: Progress
+        self, accumulators: Readable, chunks: list[Chunk], fetched: list[Values | None], progress: Progress
     ) -> Progress:
         """`fetched` is the first chunk's `prefetch`."""
         buffer, cursor = progress
@@ -70,13 +79,14 @@ class GemmEpilogue:
                 residuals = residual_ring(self.spec, self.arguments, self.shared, self.consumer)
                 operands = [values or residuals.read(chunk, cursor) for values in operands]
                 cursor = residuals.ring.next(cursor)
-            for memory, values in zip(self.arguments.results, self._evaluate(accumulators, chunk, operands)):
-                buffer = self.store.write(memory, chunk, values, buffer)
+            finished = self._evaluate(accumulators, chunk, operands)
+            for result, given, values in zip(self.spec.results, self.arguments.results, finished):
+                buffer = self.store(result).write(given, chunk, values, buffer)
         return Progress(buffer, cursor)
 
-    def _evaluate(self, accumulators: cute.Tensor, chunk: Chunk, operands: list[Any]) -> list[Values]:
-        results = [
-            evaluate(self.spec.epilogue, accumulators[chunk.first + i], [cutlass.Float32(x[i]) for x in operands])
-            for i in range(chunk.size)
-        ]
-        return [list(values) for values in zip(*results)]
+    def _evaluate(self, accumulators: Readable, chunk: Chunk, operands: list[Any]) -> list[Values]:
+        spec = self.spec
+        sums = accumulators.read(chunk.slab, chunk.column)
+        gates = accumulators.read(chunk.slab, spec.result_columns + chunk.column) if spec.gated else None
+        runs = evaluate_runs(spec.epilogue, sums, operands, gates=gates, scalars=self.arguments.scalars)
+        return [list(values) for values in runs]

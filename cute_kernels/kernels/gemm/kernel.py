@@ -1,30 +1,35 @@
-"""The implicit GEMM: persistent and warp-specialised, assembled from the parts that its spec selects.
-
-warp 0        loaders -> ring of stages --+--> warpgroup 1: mainloop -> epilogue -> store
-                                          +--> warpgroup 2: mainloop -> epilogue -> store
-warps 1, 2    residual chunks -> a ring for each consumer ----------------^
-"""
+"""The implicit GEMM: persistent and warp-specialised, assembled from the parts that its spec selects."""
 
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import const_expr
 from cutlass.cute.nvgpu import cpasync
 
+from ...epilogue import scalar_count
 from ...layouts.arithmetic import Wide
 from ...layouts.bias import BiasView
 from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk
 from ...layouts.linear import LinearView
 from ...layouts.phases import Phases
+from ...layouts.tensor_map import Box
 from ...layouts.tile_order import TileOrder
-from ...specs.gemm import CONSUMERS, SLAB, GemmInput, GemmSpec
-from ...specs.gemm_arguments import ROW_MODES, GemmArguments, OperandArguments, ResultStrides
+from ...specs.gemm import GemmInput, GemmSpec
+from ...specs.gemm_arguments import (
+    ROW_MODES,
+    GemmArguments,
+    OperandArguments,
+    ResultArguments,
+    ResultPlacement,
+)
 from ..types import ELEMENT_TYPES, example_pointer, keep_parameters
 from . import tma
+from .fragments import DoubleBuffered, SingleBuffered
 from .loaders import LOADERS
-from .roles import Roles
 from .shared import Shared
+from .wgmma import WgmmaMainloop
+
+MAINLOOPS: dict[str, Any] = {"wgmma": WgmmaMainloop, "mma_double": DoubleBuffered, "mma_single": SingleBuffered}
 
 
 @cute.kernel
@@ -34,27 +39,15 @@ def kernel(spec: cutlass.Constexpr, arguments: Any) -> None:
     _set_up(spec, arguments, warp)
     # Up to here we overlap the previous kernel. Beyond, we read what it wrote.
     cute.arch.griddepcontrol_wait()
-
-    # Each side finds its own addresses, since ptxas may carry a value across setmaxnreg in local memory.
-    if warp < 4:
-        if const_expr(spec.register_split):
-            cute.arch.setmaxregister_decrease(spec.register_split[0])
-        if (warp == 0) | spec.gathers:
-            Roles.of(spec, arguments, warp).load_operands()
-        if const_expr(spec.residual_stages):  # noqa: SIM102 - one test is made while tracing, the other on the GPU
-            if (warp >= 1) & (warp <= CONSUMERS):
-                Roles.of(spec, arguments, warp).load_residuals(warp - 1)
-    else:
-        if const_expr(spec.register_split):
-            cute.arch.setmaxregister_increase(spec.register_split[1])
-        Roles.of(spec, arguments, warp).consume((warp >> 2) - 1)
+    MAINLOOPS[spec.mainloop].play(spec, arguments, warp)
 
 
 def _set_up(spec: GemmSpec, arguments: GemmArguments, warp: cutlass.Int32) -> None:
     shared = Shared.of(spec)
 
     def first_warp() -> None:
-        for memory in (arguments.a, arguments.b, *arguments.results, *(given.memory for given in arguments.operands)):
+        tensors: tuple[Any, ...] = (*arguments.results, *arguments.operands)
+        for memory in (arguments.a, arguments.b, *(given.memory for given in tensors)):
             if isinstance(memory, cute.CopyAtom):
                 cpasync.prefetch_descriptor(memory)
         with cute.arch.elect_one():
@@ -77,10 +70,16 @@ def example_arguments(spec: GemmSpec) -> GemmArguments:
     operands = tuple(
         OperandArguments(
             None if operand.access == "tile" else example_pointer(operand.dtype, 2),
-            LinearView.of((), (), rank=ROW_MODES) if operand.access in ("pixel", "strided") else None,
+            LinearView.of((), (), ROW_MODES) if operand.access in ("pixel", "strided") else None,
             BiasView.of(1, 1) if operand.access in ("channel", "strided") else None,
         )
         for operand in spec.operands
+    )
+    results = tuple(
+        ResultArguments(None, None)
+        if spec.stores_by_tma(result)
+        else ResultArguments(example_pointer(result.dtype, 16), ResultPlacement(Wide(), Wide(), Wide(), 1))
+        for result in spec.results
     )
     return GemmArguments(
         a=a,
@@ -92,27 +91,28 @@ def example_arguments(spec: GemmSpec) -> GemmArguments:
         steps=1,
         split_steps=1,
         rows=1,
-        channels=1,
-        results=tuple(None if spec.store_stages else example_pointer(spec.result_dtype, 16) for _ in spec.epilogue),
-        result_strides=None if spec.store_stages else ResultStrides(Wide(), Wide(), Wide()),
+        first_gate=1 if spec.gated else None,
+        results=results,
         operands=operands,
+        scalars=(0.0,) * scalar_count(spec.epilogue),
     )
 
 
 def with_atoms(spec: GemmSpec, arguments: GemmArguments) -> GemmArguments:
-    def input_atom(memory: Any, side: GemmInput, extent: int) -> Any:
-        rows, columns, _ = spec.box(side, extent)
-        return (
-            LOADERS[side.loader].atom(spec, side, rows // (1 + side.multicast), columns) if memory is None else memory
-        )
+    def input_atom(memory: Any, side: GemmInput, box: Box) -> Any:
+        return LOADERS[side.loader].atom(spec, side, box) if memory is None else memory
 
-    def chunk_atom(memory: Any, op: Any) -> Any:
-        return tma.tiled_atom(op, ELEMENT_TYPES[spec.result_dtype], 3, SLAB, spec.chunk) if memory is None else memory
+    def with_chunk_atom(given: Any, op: Any, dtype: str) -> Any:
+        if given.memory is not None:
+            return given
+        return given._replace(memory=tma.tiled_atom(op(), ELEMENT_TYPES[dtype], 3, spec.chunk_stage.box))
 
     load, store = cpasync.CopyBulkTensorTileG2SOp, cpasync.CopyBulkTensorTileS2GOp
     return arguments._replace(
-        a=input_atom(arguments.a, spec.a, spec.tile_m),
-        b=input_atom(arguments.b, spec.b, spec.tile_n),
-        results=tuple(chunk_atom(memory, store()) for memory in arguments.results),
-        operands=tuple(given._replace(memory=chunk_atom(given.memory, load())) for given in arguments.operands),
+        a=input_atom(arguments.a, spec.a, spec.a_stage.box),
+        b=input_atom(arguments.b, spec.b, spec.b_stage.box),
+        results=tuple(
+            with_chunk_atom(given, store, each.dtype) for given, each in zip(arguments.results, spec.results)
+        ),
+        operands=tuple(with_chunk_atom(given, load, spec.dtype) for given in arguments.operands),
     )

@@ -50,14 +50,14 @@ class ResidualRing:
     def fill(self, chunks: list[Chunk], cursor: Cursor) -> Cursor:
         for chunk in chunks:
             self.ring.wait_empty(cursor)
-            self.ring.expect(cursor, chunk.spec.chunk_bytes)
-            tma.load_box(self.atom, chunk.box, self.stages.rows(cursor.stage), self.ring.full(cursor.stage))
+            self.ring.expect(cursor, self.stages.stage.nbytes)
+            tma.load_box(self.atom, chunk.box, self.stages.box(cursor.stage), self.ring.full(cursor.stage))
             cursor = self.ring.next(cursor)
         return cursor
 
     def read(self, chunk: Chunk, cursor: Cursor) -> list[cutlass.Numeric]:
         copy = accumulator_copy(chunk.spec, warp.LdMatrix8x8x16bOp, self.stages.element)
-        source = copy.get_slice(thread_in_warpgroup()).partition_S(self.stages.rows(cursor.stage))
+        source = copy.get_slice(thread_in_warpgroup()).partition_S(self.stages.box(cursor.stage))
         values = cute.make_rmem_tensor(source.shape, self.stages.element)
         self.ring.wait_full(cursor)
         cute.copy(copy, source, values)

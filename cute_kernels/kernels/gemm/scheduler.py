@@ -10,14 +10,14 @@ from cutlass import Int32, Uint32
 from ...layouts.arithmetic import Index
 from ...layouts.im2col import Im2colView
 from ...layouts.phases import Phase
-from ...specs.gemm import CONSUMERS, GemmSpec
+from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
 from ..assembly import inline
 
 
 class Tile(NamedTuple):
     m: Index  # its first row
-    n: Index  # its first column
+    n: Index  # the first column of its results
     group: Index
     split: Index
     first_step: Index
@@ -55,7 +55,7 @@ class Scheduler:
     def share(self, consumer: Index) -> tuple[Int32, Int32, Index]:
         """A consumer's first tile, the stride between its tiles, and its first row within each."""
         if self.spec.pingpong:
-            return self.first + consumer * self.stride, CONSUMERS * self.stride, 0
+            return self.first + consumer * self.stride, self.spec.loop.consumers * self.stride, 0
         return self.first, self.stride, consumer * self.spec.consumer_rows
 
     def tile(self, index: Index) -> Tile:
@@ -65,7 +65,7 @@ class Scheduler:
         # its half for its peer, and its stores are clipped.
         m = 2 * m + self.rank if spec.b.multicast else m
         n = 2 * n + self.rank if spec.a.multicast else n
-        origin = (m * spec.tile_m, n * spec.tile_n, group, split)
+        origin = (m * spec.tile_m, n * spec.result_columns, group, split)
         if arguments.phases is not None and arguments.im2col is not None:
             phase = arguments.phases.select(phase_index, arguments.im2col)
             return Tile(*origin, 0, Int32(Uint32(phase.view.columns) // spec.tile_k), phase.view, phase)

@@ -5,20 +5,31 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
+from cutlass.cute.nvgpu import warpgroup
 
 from ...layouts.arithmetic import Index
-from ...specs.gemm import CONSUMERS, SLAB, SWIZZLE_PERIOD, Box, GemmInput, GemmSpec
+from ...layouts.tensor_map import Box
+from ...specs.gemm import SWIZZLE_PERIOD, GemmSpec, Stage
+from ...specs.mainloops import WARPGROUP
 from ..types import ELEMENT_TYPES
 from .ring import Ring
 
 
-def swizzle(row_bytes: int) -> cute.Swizzle:
-    """XORs the index of a row's 16-byte pieces with the row, so that eight rows of one column meet every bank."""
-    return cute.make_swizzle((row_bytes // 16).bit_length() - 1, 4, 3)
+def _swizzled(element: Any, box: Box, shape: tuple[int, ...], k_major: bool = True) -> cute.ComposedLayout:
+    """Tiles `shape` with eight of the box's rows, swizzled as TMA and the MMAs expect."""
+    name = ("K_" if k_major else "MN_") + (f"SW{box.swizzle}" if box.swizzle else "INTER")
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], element)
+    order = (0, 1, 2) if k_major else (1, 0, 2)
+    return cute.coalesce(cute.tile_to_shape(atom, shape, order[: len(shape)]), target_profile=(1,) * len(shape))
+
+
+def box_layout(element: Any, box: Box) -> cute.ComposedLayout:
+    """As (row, column)."""
+    return _swizzled(element, box, (box.rows, box.columns))
 
 
 def operand_type(spec: GemmSpec) -> Any:
-    return cutlass.TFloat32 if spec.dtype == "float32" else ELEMENT_TYPES[spec.dtype]
+    return cutlass.TFloat32 if spec.tf32 else ELEMENT_TYPES[spec.dtype]
 
 
 def pinned(pointer: cute.Pointer, element: Any, alignment: int) -> cute.Pointer:
@@ -33,38 +44,35 @@ class Stages:
 
     start: cute.Pointer  # to bytes
     element: Any
-    box: Box
+    stage: Stage
     count: int
 
-    def rows(self, stage: Index, box: int = 0, first: Index = 0, count: int | None = None) -> cute.Tensor:
-        """Rows of one box, as (row, column)."""
-        rows, columns, boxes = self.box
-        start = self._bytes_at(((stage * boxes + box) * rows + first) * columns)
-        return self._swizzled(start, cute.make_layout((count or rows, columns), stride=(columns, 1)))
+    def box(self, stage: Index, panel: int = 0, box: Index = 0) -> cute.Tensor:
+        """As (row, column)."""
+        shape, panels, boxes = self.stage
+        start = self._bytes_at(((stage * panels + panel) * boxes + box) * (shape.rows * shape.columns))
+        return self._tensor(start, box_layout(self.element, shape))
 
     def matrix(self, k_major: bool, first: Index, extent: int) -> cute.Tensor:
         """`extent` of an operand's M or N, from `first`, as (m or n, k, stage)."""
-        rows, columns, boxes = self.box
-        stage = boxes * rows * columns
-        if k_major:
-            layout = cute.make_layout((extent, columns, self.count), stride=(columns, 1, stage))
-        else:
-            shape = ((columns, extent // columns), rows, self.count)
-            layout = cute.make_layout(shape, stride=((1, rows * columns), columns, stage))
-        start = self._bytes_at(first * (columns if k_major else rows))
-        return self._swizzled(pinned(start, cutlass.Uint8, 8 * self._row_bytes), layout)
+        box, rows = self.stage.box, self.stage.rows
+        mn, k = (rows, box.columns) if k_major else (self.stage.panels * box.columns, rows)
+        whole = _swizzled(self.element, box, (mn, k, self.count), k_major)
+        start = pinned(self._bytes_at(first * k), cutlass.Uint8, self._period)
+        return cute.composition(self._tensor(start, whole), (extent, None, None))
 
     @property
-    def _row_bytes(self) -> int:
-        return self.box.columns * self.element.width // 8
+    def _period(self) -> int:
+        """Of the swizzle, in bytes: eight rows."""
+        return 8 * self.stage.box.nbytes // self.stage.box.rows
 
     def _bytes_at(self, elements: Index) -> cute.Pointer:
-        """`elements` spans whole groups of eight rows, which keeps the swizzle's phase."""
-        offset = elements * (self.element.width // 8)
-        return self.start + (offset if isinstance(offset, int) else cute.assume(offset, divby=8 * self._row_bytes))
+        """`elements` spans whole periods, which keeps the swizzle's phase."""
+        offset = elements * self.stage.box.element_bytes
+        return self.start + (offset if isinstance(offset, int) else cute.assume(offset, divby=self._period))
 
-    def _swizzled(self, start: cute.Pointer, layout: cute.Layout) -> cute.Tensor:
-        return cute.make_tensor(cute.recast_ptr(start, swizzle(self._row_bytes), dtype=self.element), layout)
+    def _tensor(self, start: cute.Pointer, layout: cute.ComposedLayout) -> cute.Tensor:
+        return cute.make_tensor(cute.recast_ptr(start, layout.inner, dtype=self.element), layout.outer)
 
 
 @dataclass(frozen=True)
@@ -80,36 +88,36 @@ class Shared:
 
     @property
     def a(self) -> Stages:
-        return self._operand(self.spec.shared.a, self.spec.a, self.spec.tile_m)
+        return self._operand(self.spec.shared.a, self.spec.a_stage)
 
     @property
     def b(self) -> Stages:
-        return self._operand(self.spec.shared.b, self.spec.b, self.spec.tile_n)
+        return self._operand(self.spec.shared.b, self.spec.b_stage)
 
     @property
     def ring(self) -> Ring:
         return Ring(self.barriers, self.spec.stages, self.spec.cluster)
 
-    def stores(self, consumer: Index) -> Stages:
-        return self._chunks(self.spec.shared.stores, consumer, self.spec.store_stages)
+    def stores(self, consumer: Index, dtype: str) -> Stages:
+        return self._chunks(self.spec.shared.stores, consumer, self.spec.store_stages, dtype)
 
     def residuals(self, consumer: Index) -> Stages:
-        return self._chunks(self.spec.shared.residuals, consumer, self.spec.residual_stages)
+        return self._chunks(self.spec.shared.residuals, consumer, self.spec.residual_stages, self.spec.dtype)
 
     def residual_ring(self, consumer: Index) -> Ring:
         stages = self.spec.residual_stages
         return Ring(self.barriers + 2 * (self.spec.stages + consumer * stages), stages)
 
     def initialise_barriers(self) -> None:
-        spec = self.spec
-        self.ring.initialise(1 + 128 * spec.gathers, consumer_warps=4 if spec.pingpong else 4 * CONSUMERS)
-        for consumer in range(CONSUMERS):
+        spec, consumers = self.spec, self.spec.loop.consumers
+        self.ring.initialise(1 + WARPGROUP * spec.gathers, consumer_warps=4 if spec.pingpong else 4 * consumers)
+        for consumer in range(consumers):
             self.residual_ring(consumer).initialise(1, consumer_warps=4)
 
-    def _operand(self, offset: int, side: GemmInput, extent: int) -> Stages:
-        return Stages(self.start + offset, operand_type(self.spec), self.spec.box(side, extent), self.spec.stages)
+    def _operand(self, offset: int, stage: Stage) -> Stages:
+        return Stages(self.start + offset, operand_type(self.spec), stage, self.spec.stages)
 
-    def _chunks(self, offset: int, consumer: Index, stages: int) -> Stages:
-        spec = self.spec
-        own = cute.assume(consumer * (stages * spec.chunk_bytes), divby=SWIZZLE_PERIOD)
-        return Stages(self.start + offset + own, ELEMENT_TYPES[spec.result_dtype], Box(SLAB, spec.chunk, 1), stages)
+    def _chunks(self, offset: int, consumer: Index, count: int, dtype: str) -> Stages:
+        stage = self.spec.chunk_stage
+        own = cute.assume(consumer * (count * stage.nbytes), divby=SWIZZLE_PERIOD)
+        return Stages(self.start + offset + own, ELEMENT_TYPES[dtype], stage, count)

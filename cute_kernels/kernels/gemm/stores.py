@@ -9,8 +9,8 @@ from cutlass import Int32
 from cutlass.cute.nvgpu import warp
 
 from ...layouts.arithmetic import Index, ceil_div, choose
-from ...specs.gemm import WARPGROUP
-from ...specs.gemm_arguments import Memory
+from ...specs.gemm_arguments import ResultArguments
+from ...specs.mainloops import WARPGROUP
 from .. import access
 from . import tma
 from .chunks import Chunk, Vector, accumulator_copy, thread_in_warpgroup
@@ -36,8 +36,8 @@ class TmaStore:
     leads: Index  # whether this warp issues the consumer's stores
 
     @cute.jit
-    def write(self, atom: Memory, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
-        shared = self.buffers.rows(buffer)
+    def write(self, result: ResultArguments, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
+        shared = self.buffers.box(buffer)
         copy = accumulator_copy(chunk.spec, warp.StMatrix8x8x16bOp, self.buffers.element)
         destination = copy.get_slice(thread_in_warpgroup()).partition_D(shared)
         cute.copy(copy, _rounded(values, self.buffers.element, destination.shape), destination)
@@ -48,11 +48,12 @@ class TmaStore:
         cute.arch.barrier(barrier_id=_FIRST_BARRIER + self.consumer, number_of_threads=WARPGROUP)
         if self.leads:
             with cute.arch.elect_one():  # always the same lane, whose bulk groups the waits count
-                tma.store_box(atom, shared, chunk.box)
+                tma.store_box(result.memory, shared, chunk.box)
                 cute.arch.cp_async_bulk_commit_group()
         return choose(buffer == self.buffers.count - 1, 0, buffer + 1)
 
-    def finish(self) -> None:
+    @staticmethod
+    def finish() -> None:
         """Shared memory must outlive the stores that read it."""
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
@@ -60,42 +61,40 @@ class TmaStore:
 class DirectStore:
     """Straight from registers, for float32, for rows that phases scatter, and for a swapped result."""
 
-    def write(self, base: Memory, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
+    def write(self, result: ResultArguments, chunk: Chunk, values: list[cutlass.Float32], buffer: Int32) -> Int32:
+        base = result.memory
         # Always in pairs: if an accumulator is rounded alone, ptxas serialises the wgmmas that made it.
         rounded, per_word = access.from_floats(values, base.dtype), 32 // base.dtype.width
-        pieces = []
+        packed = []
         for vector in chunk.vectors():
             first, upper_half = divmod(vector.first, per_word)
             own = rounded[first : first + ceil_div(vector.width, per_word)]
-            pieces.append((vector, [own[0] >> 16] if upper_half else own))
+            packed.append((vector, [own[0] >> 16] if upper_half else own))
         if base.dtype.width == 16 and not chunk.spec.swapped and chunk.spec.chunk > 8:
-            pieces = _fill_sectors(pieces)
-        for vector, words in pieces:
-            _store(base, chunk, vector, words)
+            packed = _fill_sectors(packed)
+        for vector, words in packed:
+            _store(result, chunk, vector, words)
         return buffer
 
-    def finish(self) -> None:
-        pass
 
-
-def _fill_sectors(pieces: list[tuple[Vector, list[Int32]]]) -> list[tuple[Vector, list[Int32]]]:
+def _fill_sectors(packed: list[tuple[Vector, list[Int32]]]) -> list[tuple[Vector, list[Int32]]]:
     """A quad holds 16 bytes of a row at a time. Trading words between neighbours makes that a whole 32-byte sector."""
     odd, traded = (thread_in_warpgroup() & 1) == 1, []
-    for index in (index for index in range(len(pieces)) if index % 4 < 2):
-        (vector, (left,)), (_, (right,)) = pieces[index], pieces[index + 2]  # the same row, 8 channels on
+    for index in (index for index in range(len(packed)) if index % 4 < 2):
+        (vector, (left,)), (_, (right,)) = packed[index], packed[index + 2]  # the same row, 8 channels on
         received = cute.arch.shuffle_sync_bfly(choose(odd, left, right), 1)
         words = [choose(odd, received, left), choose(odd, right, received)]
         traded.append((vector._replace(width=4, channel=vector.channel + choose(odd, 6, 0)), words))
     return traded
 
 
-def _store(base: Memory, chunk: Chunk, vector: Vector, words: list[Int32]) -> None:
+def _store(result: ResultArguments, chunk: Chunk, vector: Vector, words: list[Int32]) -> None:
     arguments, tile = chunk.arguments, chunk.tile
-    assert arguments.result_strides is not None
-    row, group, split = arguments.result_strides
-    shape = (arguments.rows, arguments.channels, arguments.order.groups.divisor, arguments.order.count)
+    assert result.placement is not None
+    row, group, split, channels = result.placement
+    shape = (arguments.rows, channels, arguments.order.groups.divisor, arguments.order.count)
     offset = cute.make_layout(shape, stride=(row, 1, group, split))(
         (vector.row, vector.channel, tile.group, tile.split)
     )
-    inside = vector.has_row & (vector.channel < arguments.channels)
-    access.store(base + offset, vector.width * access.element_bytes(base), words, inside)
+    inside = vector.has_row & (vector.channel < channels)
+    access.store(result.memory + offset, vector.width * access.element_bytes(result.memory), words, inside)

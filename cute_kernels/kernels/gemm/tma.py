@@ -10,14 +10,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass.cute.nvgpu import cpasync
 
-from .shared import swizzle
+from ...layouts.tensor_map import Box
+from .shared import box_layout
 
 _EXTENT = 1024  # of the made-up tensor; with gaps between its dimensions, so that none merge
-
-
-def _box_layout(element: Any, rows: int, columns: int) -> cute.ComposedLayout:
-    layout = cute.make_layout((rows, columns), stride=(columns, 1))
-    return cute.make_composed_layout(swizzle(columns * element.width // 8), 0, layout)
 
 
 def _made_up(element: Any, shape: Any, stride: Any) -> cute.Tensor:
@@ -29,20 +25,18 @@ def _gapped_strides(count: int) -> tuple[int, ...]:
     return tuple(_EXTENT * _EXTENT * 4**dimension for dimension in range(1, count + 1))
 
 
-def tiled_atom(op: Any, element: Any, rank: int, rows: int, columns: int) -> cute.CopyAtom:
+def tiled_atom(op: Any, element: Any, rank: int, box: Box) -> cute.CopyAtom:
     outer = rank - 2
     tensor = _made_up(element, (_EXTENT, _EXTENT, *(2,) * outer), (2 * _EXTENT, 1, *_gapped_strides(outer)))
-    return cpasync.make_tiled_tma_atom(op, tensor, _box_layout(element, rows, columns), (rows, columns)).atom
+    return cpasync.make_tiled_tma_atom(op, tensor, box_layout(element, box), (box.rows, box.columns)).atom
 
 
-def im2col_atom(op: Any, element: Any, axes: int, pixels: int, channels: int) -> cute.CopyAtom:
+def im2col_atom(op: Any, element: Any, axes: int, box: Box) -> cute.CopyAtom:
     shape = ((_EXTENT, *(2,) * axes), _EXTENT)
     tensor = _made_up(element, shape, ((2 * _EXTENT, *_gapped_strides(axes)), 1))
     zeros, ones = (0,) * axes, (1,) * axes
     walk = (zeros, zeros, zeros, zeros, ones, zeros, ones)
-    return cpasync.make_im2col_tma_atom(
-        op, tensor, _box_layout(element, pixels, channels), (pixels, channels), *walk
-    ).atom
+    return cpasync.make_im2col_tma_atom(op, tensor, box_layout(element, box), (box.rows, box.columns), *walk).atom
 
 
 def _partition(atom: cute.CopyAtom, shared: cute.Tensor, box: cute.Tensor) -> tuple[cute.Tensor, ...]:

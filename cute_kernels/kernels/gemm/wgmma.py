@@ -1,6 +1,5 @@
 """The Hopper mainloop: asynchronous warpgroup MMAs that read both operands from shared memory."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import cutlass
@@ -9,9 +8,11 @@ from cutlass import const_expr
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from ...layouts.arithmetic import Index
-from ...specs.gemm import MMA_K_BYTES, SLAB, GemmSpec
+from ...specs.gemm import GemmSpec
+from ...specs.mainloops import MMA_K_BYTES, SLAB
+from .mainloop import RegisterMainloop
 from .ring import Cursor
-from .shared import Shared, operand_type
+from .shared import operand_type
 
 
 class _Wgmma(warpgroup.MmaF16BF16Op):
@@ -30,12 +31,7 @@ def _tiled_mma(spec: GemmSpec) -> cute.TiledMma:
     )
 
 
-@dataclass(frozen=True)
-class WgmmaMainloop:
-    spec: GemmSpec
-    shared: Shared
-    first_row: Index  # of this consumer, within the tile
-
+class WgmmaMainloop(RegisterMainloop):
     @cute.jit
     def run(self, accumulators: cute.Tensor, cursor: Cursor, steps: Index, pass_turn: Any) -> Cursor:
         """Keeps one group of MMAs in flight, and so releases each stage a step late."""

@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32
 
-from ...layouts.arithmetic import Index, Wide
+from ...layouts.arithmetic import Index, Wide, within
+from ...layouts.device import strip_start
 from ...layouts.fast_divmod import FastDivmod
-from ...specs.depthwise import Line, Ruler, Walk
+from ...layouts.im2col import Axis, Walk
+from ...layouts.strips import Ruler
+from ...specs.depthwise import Line, OuterAxis
 from ...specs.simt import RUN
 from .. import access
 from ..assembly import inline
 from ..types import example_pointer
 
 EXAMPLE_RULER = Ruler(0, 0, 0, 0, 0)
-EXAMPLE_WALK = Walk(0, 0, 0, 0, FastDivmod.of(1), 0, Wide(0), Wide(0))
+EXAMPLE_AXIS = OuterAxis(Walk.forward(Axis(1, 1, 1, 1, 1, 0)).view(), FastDivmod.of(1), 0, Wide(0), Wide(0))
 
 
 def example_line(dtype: str) -> Line:
@@ -25,15 +28,19 @@ def moved(line: Line, offset: Index) -> Line:
     return line._replace(pointer=line.pointer + offset)
 
 
-class Tile(NamedTuple):
+class Strip(NamedTuple):
     """Evenly spaced pixels of a line, numbered from the one at position `first`."""
 
     line: Line
     ruler: Ruler
     first: Index
 
+    @classmethod
+    def at(cls, line: Line, ruler: Ruler, phase: Index, strip: Index) -> "Strip":
+        return cls(line, ruler, strip_start(ruler, phase, strip))
+
     def has(self, pixel: int) -> Any:
-        return access.within(self.first + pixel * self.ruler.step, self.ruler.extent)
+        return within(self.first + pixel * self.ruler.step, self.ruler.extent)
 
     def pointer(self, pixel: int) -> Any:
         pitch = self.line.pitch

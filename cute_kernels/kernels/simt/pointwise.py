@@ -6,8 +6,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from ...epilogue import scalar_count
 from ...layouts.arithmetic import Index, Wide
-from ...specs.simt import RUN, STRIDED, Partials, PointwiseArguments, PointwiseSpec
+from ...layouts.linear import STRIDED
+from ...specs.simt import RUN, Partials, PointwiseArguments, PointwiseSpec, Rows
 from .. import access
 from ..expression import evaluate_runs
 
@@ -15,10 +17,11 @@ _IN_FLIGHT = 4  # partials, of two vectors each
 
 
 def example_arguments(spec: PointwiseSpec) -> PointwiseArguments:
-    results, operands = (tuple(map(access.example_rows, dtypes)) for dtypes in (spec.results, spec.operands))
-    partials = Partials(access.example_rows("float32"), 0, Wide(0), 0) if spec.accumulates else None
+    results = tuple(access.example_rows(result.dtype) for result in spec.results)
+    operands = tuple(map(access.example_rows, spec.operands))
+    partials = Partials((access.example_rows("float32"),) * spec.sums, 0, Wide(0), 0) if spec.accumulates else None
     view = access.example_view(STRIDED, len(results) + len(operands) + spec.accumulates)
-    return PointwiseArguments(results, operands, partials, view, 0, 0)
+    return PointwiseArguments(results, operands, partials, view, 0, 0, (0.0,) * scalar_count(spec.epilogue))
 
 
 @cute.kernel
@@ -38,9 +41,13 @@ def _compute_run(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
 
     placed = list(zip(arguments.operands, offsets[len(arguments.results) :]))
     loaded = [access.load_run(rows, offset, RUN, owned) for rows, offset in placed]
-    total = access.zeros(RUN) if partials is None else _sum_partials(partials, offsets[-1], share, present)
+    total = gates = access.zeros(RUN)
+    if partials is not None:
+        sums = [_sum_partials(partials, rows, offsets[-1], share, present) for rows in partials.rows]
+        total, gates = sums[0], sums[-1]
     operands = [access.to_floats(words, rows.pointer.dtype) for words, rows in zip(loaded, arguments.operands)]
-    for rows, offset, values in zip(arguments.results, offsets, evaluate_runs(spec.epilogue, total, operands)):
+    runs = evaluate_runs(spec.epilogue, total, operands, gates=gates, scalars=arguments.scalars)
+    for rows, offset, values in zip(arguments.results, offsets, runs):
         access.store_run(rows, offset, access.from_floats(values, rows.pointer.dtype), owned)
 
 
@@ -54,7 +61,7 @@ def _place_thread(thread: Index, partials: Partials | None) -> tuple[Index, Inde
 
 
 @cute.jit
-def _sum_partials(partials: Partials, offset: Index, share: Index, present: Index) -> Any:
+def _sum_partials(partials: Partials, rows: Rows, offset: Index, share: Index, present: Index) -> Any:
     total = access.zeros(RUN)
     shares = 1 << partials.sharing
     first = share
@@ -62,7 +69,7 @@ def _sum_partials(partials: Partials, offset: Index, share: Index, present: Inde
         parts = [first + turn * shares for turn in range(_IN_FLIGHT)]
         places = [offset + part * partials.pitch for part in parts]
         lengths = [cutlass.select_(part < partials.count, present, Int32(0)) for part in parts]
-        total = access.add_runs(total, access.load_runs(partials.rows, places, RUN, lengths), Float32)
+        total = access.add_runs(total, access.load_runs(rows, places, RUN, lengths), Float32)
         first += _IN_FLIGHT * shares
     for level in cutlass.range(partials.sharing, unroll=1):
         total = [value + cute.arch.shuffle_sync_bfly(value, 16 >> level) for value in total]

@@ -8,8 +8,8 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint16
 
 from ...layouts.arithmetic import Index, Wide
-from ...layouts.linear import VECTOR_BYTES
-from ...specs.simt import STRIDED, Matrix, TransposeArguments, TransposeSpec
+from ...layouts.linear import STRIDED, VECTOR_BYTES
+from ...specs.simt import Matrix, TransposeArguments, TransposeSpec
 from .. import access
 from ..types import example_pointer
 

@@ -1,14 +1,14 @@
 """The cost model. It only ranks choices: none of its times is a measurement. docs/planning.md has the sources."""
 
 from functools import lru_cache
-from math import gcd
 from typing import NamedTuple
 
 from ...architectures import Gpu
 from ...epilogue import OPERATIONS, Epilogue
 from ...problems.tasks import Product, Task
 from ...problems.tensor_type import DTYPE_BYTES
-from ...specs.gemm import CONSUMERS, SLAB, WARPGROUP
+from ...specs.gemm import GemmSpec
+from ...specs.mainloops import SLAB, WARPGROUP, WarpMma
 from ..plans import Plan
 from .configurations import Configuration
 from .lowering import Lowering
@@ -44,45 +44,50 @@ class GemmCost:
         contraction = lowering.contraction
         self.lowering, self.gpu = lowering, gpu
         self.instructions = epilogue_instructions(contraction.epilogue)
-        self.result_size = contraction.results[0].size
-        self.result_bytes = lowering.element_bytes * (len(contraction.results) + sum(contraction.full_size))
+        self.result_size = contraction.results[0].size << contraction.gated  # in accumulators
+        written = sum(region.element_bytes for region in contraction.results)
+        self.result_bytes = (written + lowering.element_bytes * sum(contraction.full_size)) / (1 + contraction.gated)
         tensors = (contraction.image, contraction.filters, contraction.features)
         self.tensor_bytes = sum(region.nbytes for region in (*tensors, *contraction.results[1:], *contraction.operands))
 
-    def seconds(self, config: Configuration, tiling: Tiling, splits: int) -> float:
+    def seconds(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int) -> float:
+        """`spec` is the configuration's, multicast aside."""
         arch = self.gpu.arch
-        compute = self._cycles(config, tiling, splits) / arch.clock_hz
+        compute = self._cycles(spec, config, tiling, splits) / arch.clock_hz
         memory = self.tensor_bytes / arch.memory_bytes_per_second
         total = max(compute, memory) + OVERLAP_LOSS * min(compute, memory)
-        return total if splits == 1 else total + pass_seconds(4 * splits * self.result_size, self.gpu)
+        return total + pass_seconds(4 * splits * self.result_size, self.gpu) if self._is_partial(splits) else total
 
-    def _cycles(self, config: Configuration, tiling: Tiling, splits: int) -> float:
-        steps = -(-tiling.steps // splits) / self.lowering.phases
-        math = steps * self._math_cycles(config)
-        load = self._load_cycles(config, tiling, steps, 4 if splits > 1 else self.result_bytes)
-        instructions = (1 if splits > 1 else self.instructions) * config.tile_m * config.tile_n / WARPGROUP
-        chunks = config.consumer_rows // SLAB * config.tile_n // gcd(config.tile_n, 32)
-        epilogue = instructions + chunks * FENCE_CYCLES
+    def _is_partial(self, splits: int) -> bool:
+        return splits > 1 or self.lowering.defers_epilogue
+
+    def _cycles(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int) -> float:
+        steps, partial = -(-tiling.steps // splits) / self.lowering.phases, self._is_partial(splits)
+        math = steps * self._math_cycles(spec)
+        load = self._load_cycles(config, tiling, steps, 4 if partial else self.result_bytes)
+        instructions = (1 if partial else self.instructions) * config.tile_m * spec.result_columns / WARPGROUP
+        epilogue = instructions + spec.chunks * FENCE_CYCLES
         if config.pingpong:
-            cycles = tiling.waves * max(math, (math + epilogue) / CONSUMERS, load) + epilogue
+            cycles = tiling.waves * max(math, (math + epilogue) / spec.loop.consumers, load) + epilogue
         else:
             cycles = (tiling.waves - 1) * max(math + epilogue, load) + max(math, load) + epilogue
         cycles += tiling.waves * OVERLAP_LOSS * min(math, load)
         return cycles + MEMORY_LATENCY_CYCLES + CLUSTER_CYCLES * (tiling.cluster - 1)
 
-    def _math_cycles(self, config: Configuration) -> float:
+    def _math_cycles(self, spec: GemmSpec) -> float:
         """One K step: the tensor cores, or the shared-memory reads that feed them."""
-        arch, step_bytes = self.gpu.arch, config.tile_k * self.lowering.element_bytes
-        rate = arch.warp_macs_per_cycle if config.fragments else arch.peak_macs_per_cycle
-        mma = config.tile_m * config.tile_n * step_bytes / 2 / rate
-        # wgmma reads B once for each slab; with fragments, each warp reads it once.
-        readers = 4 * config.tile_m // config.consumer_rows if config.fragments else config.tile_m // SLAB
-        cycles = max(mma, (config.tile_m + readers * config.tile_n) * step_bytes / SHARED_BYTES_PER_CYCLE)
-        if not config.fragments:
-            return max(cycles, CONSUMER_STEP_CYCLES)
-        return cycles * (SINGLE_BUFFER_PENALTY if config.fragments == 1 else 1) + FENCE_CYCLES
+        arch, loop, step_bytes = self.gpu.arch, spec.loop, spec.tile_k * spec.element_bytes
 
-    def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: int) -> float:
+        def bound(macs_per_cycle: int, readers_of_b: int) -> float:
+            mma = spec.tile_m * spec.tile_n * step_bytes / 2 / macs_per_cycle
+            return max(mma, (spec.tile_m + readers_of_b * spec.tile_n) * step_bytes / SHARED_BYTES_PER_CYCLE)
+
+        if isinstance(loop, WarpMma):  # each warp reads B once
+            cycles = bound(arch.warp_macs_per_cycle, 4 * spec.tile_m // spec.consumer_rows)
+            return cycles * (SINGLE_BUFFER_PENALTY if loop.buffers == 1 else 1) + FENCE_CYCLES
+        return max(bound(arch.peak_macs_per_cycle, spec.tile_m // SLAB), CONSUMER_STEP_CYCLES)  # and wgmma once a slab
+
+    def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: float) -> float:
         """One tile: its traffic with L2, or the producer's instructions."""
         size = self.lowering.element_bytes
         a, b = config.tile_m >> (config.multicast == "a"), config.tile_n >> (config.multicast == "b")

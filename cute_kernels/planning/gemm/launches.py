@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from ...epilogue import Result
 from ...layouts.arithmetic import Wide, ceil_div, round_up
 from ...layouts.phases import Phases
-from ...specs.gemm import SLAB, GemmSpec
-from ...specs.gemm_arguments import GemmArguments, ResultStrides
+from ...specs.gemm import GemmSpec
+from ...specs.gemm_arguments import GemmArguments, ResultArguments, ResultPlacement
 from ..contraction import Pass
-from ..plans import PlanBuilder
+from ..plans import PlanBuilder, scalars_of
 from ..region import Region
 from ..simt.copies import copy
 from ..simt.pointwise import pointwise
@@ -18,7 +19,8 @@ from .tiling import Tiling
 
 
 def is_partial(lowerings: Sequence[Lowering], splits: int) -> bool:
-    return splits > 1 or (len(lowerings) > 1 and lowerings[0].computes is Pass.FILTERS)
+    first = lowerings[0]
+    return splits > 1 or first.defers_epilogue or (len(lowerings) > 1 and first.computes is Pass.WGRAD)
 
 
 def plan_gemm(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> None:
@@ -26,7 +28,7 @@ def plan_gemm(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpe
     if not is_partial(lowerings, splits):
         for lowering in lowerings:
             _plan_whole(builder, lowering, spec)
-    elif lowerings[0].computes is Pass.FILTERS:
+    elif lowerings[0].computes is Pass.WGRAD:
         _plan_parts(builder, lowerings, spec, splits)
     else:
         for lowering in lowerings:
@@ -54,33 +56,35 @@ def _plan_parts(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmS
     """Each split writes its own float32 sums. Adding them in a fixed order keeps the result repeatable."""
     first = lowerings[0]
     results = _grouped(first, first.contraction.results)
-    shape = (*results[0].shape[:-1], _stored_channels(first, spec, results[0]))
+    *outer, channels = results[0].shape
+    product = results[0]._replace(dtype=first.contraction.dtype, shape=(*outer, channels << first.contraction.gated))
+    shape = (*outer, _stored_channels(first, spec, product))
     parts = builder.workspace((len(lowerings) * splits, *shape), "float32")
     for index, lowering in enumerate(lowerings):
         part = parts._replace(shape=shape, strides=parts.strides[1:], offset=index * splits * parts.strides[0])
         matrix = _as_matrix(lowering, part)
         assert matrix is not None
         _launch(builder, lowering, spec, [matrix], splits, parts.strides[0])
-    operands, sums = _grouped(first, first.contraction.operands), parts.narrow(-1, 0, results[0].shape[-1])
+    operands, sums = _grouped(first, first.contraction.operands), parts.narrow(-1, 0, product.shape[-1])
     pointwise(builder, first.contraction.epilogue, sums, operands, results, "add up the splits")
 
 
 def _grouped(lowering: Lowering, regions: Sequence[Region]) -> list[Region]:
     """Results or operands with one group's channels as the last axis. A weight's are that already."""
-    if lowering.computes is Pass.FILTERS:
+    if lowering.computes is Pass.WGRAD:
         return list(regions)
     return [by_group(region, lowering.contraction.groups) for region in regions]
 
 
 def _stored_channels(lowering: Lowering, spec: GemmSpec, result: Region) -> int:
-    if lowering.computes is Pass.FILTERS and not lowering.is_plain:
+    if lowering.computes is Pass.WGRAD and not lowering.is_plain:
         return round_up(result.shape[-1], spec.b.run)  # N counts the im2col view's padded channels
     return vector_channels(result)
 
 
 def _as_matrix(lowering: Lowering, result: Region) -> Region | None:
     """As (channel, row, group)."""
-    if lowering.computes is not Pass.FILTERS:
+    if lowering.computes is not Pass.WGRAD:
         return as_rows(result)
     flat, groups = result.flatten(1, len(result.shape)), lowering.contraction.groups
     return flat and flat.unflatten(0, (groups, flat.shape[0] // groups)).permute((2, 1, 0))
@@ -92,7 +96,13 @@ def _launch(
     config, stager = Configuration.of(spec), Stager(builder, lowering, spec)
     tiling, inputs = Tiling.of(lowering, builder.gpu, config, splits), stager.inputs()
     operands = zip(lowering.contraction.operands, spec.operands)
-    (channels, rows, _), (_, row_stride, group_stride) = results[0].shape, results[0].strides
+
+    def result_arguments(result: Result, matrix: Region) -> ResultArguments:
+        if spec.stores_by_tma(result):
+            return ResultArguments(tiled_argument(matrix, spec.chunk_stage.box), None)
+        row, group, split = map(Wide, (*matrix.strides[1:], split_stride))
+        return ResultArguments(matrix.pointer, ResultPlacement(row, group, split, matrix.shape[0]))
+
     arguments = GemmArguments(
         a=inputs.a,
         b=inputs.b,
@@ -102,13 +112,11 @@ def _launch(
         order=tiling.order(lowering, builder.gpu, config, splits),
         steps=tiling.steps,
         split_steps=ceil_div(tiling.steps, splits),
-        rows=rows,
-        channels=channels,
-        results=tuple(tiled_argument(r, (spec.chunk, SLAB)) if spec.store_stages else r.pointer for r in results),
-        result_strides=None
-        if spec.store_stages
-        else ResultStrides(*map(Wide, (row_stride, group_stride, split_stride))),
+        rows=results[0].shape[1],
+        first_gate=lowering.result_channels // 2 if spec.gated else None,
+        results=tuple(map(result_arguments, spec.results, results)),
         operands=tuple(stager.operand(region, operand.access) for region, operand in operands),
+        scalars=scalars_of(spec.epilogue),
     )
     macs = tiling.macs(lowering, config)
     occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.total * tiling.cluster)

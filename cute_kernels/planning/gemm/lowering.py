@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
+from ...epilogue.results import Results
 from ...layouts.arithmetic import ceil_div, round_up
 from ...layouts.im2col import Axis, Walk, exceeded_limit
 from ...layouts.phases import phase_walk
 from ...problems.tensor_type import DTYPE_BYTES
-from ...specs.gemm import GemmOperand
+from ...specs.gemm import PARTIAL_SUMS, GemmOperand
 from ..contraction import Contraction, Pass
 
 
@@ -21,14 +23,27 @@ def is_pointwise(axes: tuple[Axis, ...]) -> bool:
     return all(axis == identity_axis(axis.extent) for axis in axes)
 
 
+class Demands(NamedTuple):
+    """What a lowering fixes of a spec. No extent is among them."""
+
+    dtype: str
+    view: str  # the loader of the operand that the im2col view describes
+    sums_pixels: bool
+    axes: int
+    phased: bool
+    swapped: bool
+    results: Results
+    operands: tuple[GemmOperand, ...]
+
+
 @dataclass(frozen=True)
 class Lowering:
     """
-    | computes | M                    | N               | K                | the im2col view is |
-    |----------|----------------------|-----------------|------------------|--------------------|
-    | features | output pixels        | features        | (tap, channel)   | A, over the image  |
-    | image    | one phase's pixels   | channels        | (tap, feature)   | A, over features   |
-    | filters  | features             | (tap, channel)  | output pixels    | B, over the image  |
+    | computes | M                  | N              | K              | the im2col view is |
+    |----------|--------------------|----------------|----------------|--------------------|
+    | fprop    | output pixels      | features       | (tap, channel) | A, over the image  |
+    | dgrad    | one phase's pixels | channels       | (tap, feature) | A, over features   |
+    | wgrad    | features           | (tap, channel) | output pixels  | B, over the image  |
     """
 
     contraction: Contraction
@@ -43,6 +58,10 @@ class Lowering:
         return DTYPE_BYTES[self.contraction.dtype]
 
     @property
+    def tf32(self) -> bool:
+        return self.contraction.dtype == "float32"
+
+    @property
     def is_plain(self) -> bool:
         return self.route in ("gemm", "swapped")
 
@@ -53,12 +72,12 @@ class Lowering:
 
     @cached_property
     def phases(self) -> int:
-        return prod(axis.stride for axis in self.axes) if self.computes is Pass.IMAGE else 1
+        return prod(axis.stride for axis in self.axes) if self.computes is Pass.DGRAD else 1
 
     @cached_property
     def walks(self) -> tuple[Walk, ...]:
         backward = phase_walk if self.phases > 1 else Walk.backward
-        return tuple(map(backward if self.computes is Pass.IMAGE else Walk.forward, self.axes))
+        return tuple(map(backward if self.computes is Pass.DGRAD else Walk.forward, self.axes))
 
     @property
     def exceeded_limit(self) -> str | None:
@@ -78,34 +97,42 @@ class Lowering:
     def viewed_channels(self) -> int:
         """Of one group of the tensor under the im2col view."""
         contraction = self.contraction
-        return contraction.group_features if self.computes is Pass.IMAGE else contraction.group_channels
+        return contraction.group_features if self.computes is Pass.DGRAD else contraction.group_channels
 
     @cached_property
     def result_channels(self) -> int:
         contraction = self.contraction
-        return contraction.group_features if self.computes is Pass.FEATURES else contraction.group_channels
+        return contraction.group_features if self.computes is Pass.FPROP else contraction.group_channels
 
     def extents(self, run: int) -> tuple[int, int]:
         """M and N, when B is loaded in runs of this many channels."""
-        if self.computes is Pass.FILTERS:
+        if self.computes is Pass.WGRAD:
             return self.contraction.group_features, self.taps * round_up(self.viewed_channels, run)
         return (self.result_channels, self.pixels) if self.route == "swapped" else (self.pixels, self.result_channels)
 
     def steps(self, tile_k: int) -> int:
         """Along K, over all phases together."""
-        if self.computes is Pass.FILTERS:
+        if self.computes is Pass.WGRAD:
             return ceil_div(self.pixels, tile_k)
         return self.taps * ceil_div(self.viewed_channels, tile_k)
 
+    @property
+    def defers_epilogue(self) -> bool:
+        """Swapped, a channel and its gate would lie in different tiles. So a second launch finishes the sums."""
+        return self.route == "swapped" and self.contraction.gated
+
     @cached_property
-    def stores_by_tma(self) -> bool:
-        return self.element_bytes == 2 and self.phases == 1 and self.route != "swapped"
+    def demands(self) -> Demands:
+        fused = (PARTIAL_SUMS, ()) if self.defers_epilogue else (self.contraction.typed_epilogue, self.operands)
+        view, sums_pixels = "tiled" if self.is_plain else self.route, self.computes is Pass.WGRAD
+        rows = len(self.axes), self.phases > 1, self.route == "swapped"
+        return Demands(self.contraction.dtype, view, sums_pixels, *rows, *fused)
 
     @cached_property
     def operands(self) -> tuple[GemmOperand, ...]:
         """The cheapest access that each operand's shape allows. Its strides must not change the kernel."""
         contraction, chosen = self.contraction, []
-        ring_is_free = self.stores_by_tma and self.route != "gather"
+        ring_is_free = not self.tf32 and self.phases == 1 and self.route in ("gemm", "im2col")
         for region, full_size in zip(contraction.operands, contraction.full_size):
             if full_size and ring_is_free and region.dtype == contraction.dtype:
                 access, ring_is_free = "tile", False

@@ -31,7 +31,7 @@ def _simplified(contraction: Contraction) -> Contraction:
     axes = []
     for axis in contraction.axes:
         if axis.outputs == 1:  # a data gradient still gains from phases, which skip the taps that miss
-            axis = axis._replace(stride=min(axis.stride, axis.extent) if contraction.computes is Pass.IMAGE else 1)
+            axis = axis._replace(stride=min(axis.stride, axis.extent) if contraction.computes is Pass.DGRAD else 1)
         axes.append(axis._replace(dilation=1) if axis.taps == 1 else axis)
     return replace(contraction, axes=tuple(axes))
 
@@ -41,7 +41,7 @@ def route_names(contraction: Contraction) -> list[str]:
     names = [_direct_route(pieces(contraction))]
     if names == ["gemm"]:
         rows = contraction.features.size // contraction.features.shape[-1]
-        if contraction.computes is Pass.FEATURES and contraction.groups == 1 and rows <= MAX_SWAPPED_ROWS:
+        if contraction.computes is Pass.FPROP and contraction.groups == 1 and rows <= MAX_SWAPPED_ROWS:
             names.append("swapped")
         if contraction.axes:  # never better, but a registry may have nothing else
             names.append("im2col")

@@ -13,7 +13,7 @@ MAX_PIXELS = 2**31 - 2**20  # leaves room for a last tile's overhang, and for pa
 def pieces(contraction: Contraction, limit: int | None = None) -> list[Contraction]:
     """The pieces of a weight gradient all have the whole filter as their result, and must be summed."""
     pixels = max(prod(region.shape[:-1]) for region in (contraction.image, contraction.features))
-    lead = (contraction.image if contraction.computes is Pass.IMAGE else contraction.features).shape[:-1]
+    lead = (contraction.image if contraction.computes is Pass.DGRAD else contraction.features).shape[:-1]
     if pixels <= (limit or MAX_PIXELS) or prod(lead) == 1:
         return [contraction]
     dimension = next(index for index, extent in enumerate(lead) if extent > 1)
@@ -29,7 +29,7 @@ def _slice(contraction: Contraction, dimension: int, start: int, stop: int) -> C
     if axes and dimension > 0:
         axis = axes[dimension - 1]
         reach = (axis.taps - 1) * axis.dilation
-        if contraction.computes is Pass.IMAGE:
+        if contraction.computes is Pass.DGRAD:
             first, last = ceil_div(start + axis.padding - reach, axis.stride), (stop - 1 + axis.padding) // axis.stride
             outputs = _window(first, last, axis.outputs)
         else:
@@ -46,7 +46,7 @@ def _slice(contraction: Contraction, dimension: int, start: int, stop: int) -> C
         axes=tuple(axes),
         image=contraction.image.narrow(dimension, *inputs),
         features=contraction.features.narrow(dimension, *outputs),
-        results=contraction.results if contraction.computes is Pass.FILTERS else narrowed(contraction.results),
+        results=contraction.results if contraction.computes is Pass.WGRAD else narrowed(contraction.results),
         operands=narrowed(contraction.operands),
     )
 

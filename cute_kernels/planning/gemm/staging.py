@@ -7,8 +7,8 @@ from ...layouts.arithmetic import round_up
 from ...layouts.bias import BiasView
 from ...layouts.im2col import Im2colView, ImageBounds, im2col_map
 from ...layouts.linear import VECTOR_BYTES, LinearView, coalesce, widest_vector
-from ...layouts.tensor_map import is_addressable, tiled_map
-from ...specs.gemm import SLAB, GemmSpec
+from ...layouts.tensor_map import Box, is_addressable, tiled_map
+from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import ROW_MODES, Memory, OperandArguments
 from ..contraction import Pass
 from ..plans import MapArgument, PlanBuilder
@@ -53,7 +53,7 @@ def vector_channels(region: Region) -> int:
     return round_up(region.shape[-1], VECTOR_BYTES // region.element_bytes)
 
 
-def tiled_argument(region: Region, box: tuple[int, int], driver_type: str | None = None) -> MapArgument:
+def tiled_argument(region: Region, box: Box, driver_type: str | None = None) -> MapArgument:
     return MapArgument(tiled_map(region.dtype, region.shape, region.strides, box, driver_type), region.pointer)
 
 
@@ -68,18 +68,15 @@ class Stager:
     def __init__(self, builder: PlanBuilder, lowering: Lowering, spec: GemmSpec) -> None:
         self.builder, self.lowering, self.spec = builder, lowering, spec
         self.contraction = lowering.contraction
-        self.driver_type = "tfloat32" if spec.dtype == "float32" else None
+        self.driver_type = "tfloat32" if spec.tf32 else None
 
     def inputs(self) -> Inputs:
         contraction, lowering, spec = self.contraction, self.lowering, self.spec
-        a_box, b_box = (
-            (box.columns, box.rows // (1 + side.multicast))
-            for side, box in ((spec.a, spec.box(spec.a, spec.tile_m)), (spec.b, spec.box(spec.b, spec.tile_n)))
-        )
-        if lowering.computes is Pass.FILTERS:
+        a_box, b_box = spec.a_stage.box, spec.b_stage.box
+        if lowering.computes is Pass.WGRAD:
             b, view, bounds = self._viewed(contraction.image, b_box)
             return Inputs(self._matrix(contraction.features, a_box), b, view, bounds)
-        source = contraction.features if lowering.computes is Pass.IMAGE else contraction.image
+        source = contraction.features if lowering.computes is Pass.DGRAD else contraction.image
         if spec.swapped:
             return Inputs(self._filters(a_box), self._matrix(source, b_box), None, None)
         a, view, bounds = self._viewed(source, a_box)
@@ -89,7 +86,7 @@ class Stager:
         region = by_group(region, self.contraction.groups)
         if access == "tile":
             rows = self._arranged(region, as_rows, "an operand")
-            return OperandArguments(tiled_argument(rows, (self.spec.chunk, SLAB)), None, None)
+            return OperandArguments(tiled_argument(rows, self.spec.chunk_stage.box), None, None)
         lead, channels = self.contraction.results[0].shape[:-1], region.shape[-1]
         whole = (*lead, *region.shape[-2:])
         if len(coalesce(lead, region.expand(whole).strides[:-2])) > ROW_MODES:
@@ -99,26 +96,26 @@ class Stager:
         strides = region.expand((*lead, *region.shape[-2:])).strides
         return OperandArguments(
             region.pointer,
-            None if access == "channel" else LinearView.of(lead, strides[:-2], rank=ROW_MODES),
+            None if access == "channel" else LinearView.of(lead, strides[:-2], ROW_MODES),
             None if access == "pixel" else BiasView.of(channels, 1 if self.spec.swapped else 2, strides[-2]),
         )
 
-    def _matrix(self, region: Region, box: tuple[int, int]) -> MapArgument:
+    def _matrix(self, region: Region, box: Box) -> MapArgument:
         rows = self._arranged(by_group(region, self.contraction.groups), as_rows, "an input")
         return tiled_argument(rows, box, self.driver_type)
 
-    def _filters(self, box: tuple[int, int]) -> MapArgument:
+    def _filters(self, box: Box) -> MapArgument:
         region = self.contraction.filters.unflatten(0, (self.contraction.groups, self.contraction.group_features))
-        if self.lowering.computes is Pass.IMAGE and not self.spec.b.run:
+        if self.lowering.computes is Pass.DGRAD and not self.spec.b.run:
             region = region.permute((0, -1, *range(2, len(region.shape) - 1), 1))
         region = self._arranged(region, _as_filters, "the weight")
         return tiled_argument(region.permute((0, 1, 3)) if self.lowering.is_plain else region, box, self.driver_type)
 
-    def _viewed(self, region: Region, box: tuple[int, int]) -> tuple[Memory, Im2colView | None, ImageBounds | None]:
+    def _viewed(self, region: Region, box: Box) -> tuple[Memory, Im2colView | None, ImageBounds | None]:
         lowering, groups = self.lowering, self.contraction.groups
         if lowering.is_plain:
             return self._matrix(region, box), None, None
-        region, padded = by_group(region, groups), round_up(lowering.viewed_channels, box[0])
+        region, padded = by_group(region, groups), round_up(lowering.viewed_channels, box.columns)
         if groups > 1 and padded != region.shape[-1]:
             # Past a group's channels lie the next group's, and a zero weight would not cancel their NaN.
             region = self._copied(region, "an input", padded)

@@ -27,7 +27,7 @@ def _unfolded_shape(contraction: Contraction, count: int) -> tuple[int, ...]:
 
 def unfoldable_axes(contraction: Contraction) -> list[int]:
     """The numbers of axes whose unfolding is worth considering."""
-    if contraction.computes is Pass.IMAGE or contraction.groups > 1 or contraction.group_channels >= 8:
+    if contraction.computes is Pass.DGRAD or contraction.groups > 1 or contraction.group_channels >= 8:
         return []
     if is_pointwise(contraction.axes):
         return []
@@ -50,12 +50,12 @@ def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tupl
     filters = contraction.filters.flatten(len(outer), len(shape))
     if filters is None:
         filters = builder.workspace((*outer, image.shape[-1]), contraction.dtype).narrow(-1, 0, prod(inner))
-        if contraction.computes is Pass.FILTERS:
+        if contraction.computes is Pass.WGRAD:
             stand_in = filters.unflatten(-1, inner)
         else:
             copy(builder, contraction.filters, filters.unflatten(-1, inner), "fold the filter")
     filters = filters.unflatten(-1, (1,) * count + (prod(inner),))
 
     axes = (*kept, *(identity_axis(axis.outputs) for axis in folded))
-    results = (filters,) if contraction.computes is Pass.FILTERS else contraction.results
+    results = (filters,) if contraction.computes is Pass.WGRAD else contraction.results
     return replace(contraction, axes=axes, image=image, filters=filters, results=results), stand_in

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from math import prod
 
 from ...layouts.arithmetic import Wide, ceil_div
-from ...layouts.linear import VECTOR_BYTES, JointView
+from ...layouts.linear import PITCHED, STRIDED, VECTOR_BYTES, JointView, cheapest_rank
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.kernel import KernelSpec
-from ...specs.simt import PITCHED, STRIDED, CopyArguments, CopySpec, Matrix, TransposeArguments, TransposeSpec
+from ...specs.simt import CopyArguments, CopySpec, Matrix, TransposeArguments, TransposeSpec
 from ..plans import PlanBuilder
 from ..region import Region
-from .traversal import LAUNCH_LIMIT, boxes, cropped, has_aligned_rows, pieces, rows_of, simplified, view_of
+from .traversal import LAUNCH_LIMIT, cropped, has_aligned_rows, patches, per_launch, rows_of, simplified, view_of
 
 # Rows this short span a sector or two, so neighbouring threads coalesce without shared memory.
 _SHORT_ROW = 16
@@ -34,8 +34,8 @@ def copy(builder: PlanBuilder, source: Region, destination: Region, purpose: str
     destination, source = simplified((destination, source), keep_last=padded)
     axis = transposed_axis(source, destination)
     if axis is None:
-        for destination_piece, source_piece in pieces((destination, source), STRIDED):
-            _copy_linearly(builder, source_piece, destination_piece, purpose)
+        for destination_part, source_part in per_launch((destination, source), STRIDED):
+            _copy_linearly(builder, source_part, destination_part, purpose)
     else:
         _transpose(builder, source.move(axis, -2), destination.move(axis, -2), purpose)
 
@@ -57,7 +57,7 @@ def transposed_axis(source: Region, destination: Region) -> int | None:
 
 def _copy_linearly(builder: PlanBuilder, source: Region, destination: Region, purpose: str) -> None:
     *outer, columns = destination.shape
-    spec = CopySpec(source.element_bytes, PITCHED if len(outer) < PITCHED else STRIDED, has_aligned_rows(destination))
+    spec = CopySpec(source.element_bytes, cheapest_rank(len(destination.shape)), has_aligned_rows(destination))
     count = prod(outer) * ceil_div(columns, spec.vector)
     view = JointView.of(destination.shape, (source.strides, destination.strides), spec.rank, spec.vector)
     arguments = CopyArguments(rows_of(source), rows_of(destination), view, count, source.shape[-1], columns)
@@ -67,9 +67,9 @@ def _copy_linearly(builder: PlanBuilder, source: Region, destination: Region, pu
 
 def _transpose(builder: PlanBuilder, source: Region, destination: Region, purpose: str) -> None:
     spec = TransposeSpec(source.element_bytes)
-    for *outer, rows, columns in boxes(_tiles(destination, spec.tile).shape, STRIDED, LAUNCH_LIMIT // spec.threads):
-        box = (*outer, *((start * spec.tile, length * spec.tile) for start, length in (rows, columns)))
-        written, read = cropped(destination, box, STRIDED), cropped(source, box, STRIDED)
+    for *outer, rows, columns in patches(_tiles(destination, spec.tile).shape, STRIDED, LAUNCH_LIMIT // spec.threads):
+        patch = (*outer, *((start * spec.tile, length * spec.tile) for start, length in (rows, columns)))
+        written, read = cropped(destination, patch, STRIDED), cropped(source, patch, STRIDED)
         tiles = [_tiles(region._replace(shape=written.shape), spec.tile) for region in (read, written)]
         arguments = TransposeArguments(_matrix(read.move(-1, -2)), _matrix(written), view_of(tiles, STRIDED))
         builder.launch(spec, tiles[0].size, arguments, purpose)

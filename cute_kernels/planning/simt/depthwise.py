@@ -1,12 +1,12 @@
 """Depthwise convolution: all three passes, with any channel multiplier.
 
-The kernels see every tensor as (batch, *walked axes, line, channels), with channels in whole, aligned vectors. A tensor
-that is not so is staged. A channel multiplier is the first walked axis, so a vector's channels line up on both sides.
+The kernels see every tensor as (batch, *outer axes, line, channels), with channels in whole, aligned vectors. A tensor
+that is not so is staged. A channel multiplier is the first outer axis, so a vector's channels line up on both sides.
 """
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import UnsupportedProblem
 from ...layouts.arithmetic import Wide, ceil_div, round_up
@@ -15,22 +15,22 @@ from ...layouts.linear import JointView
 from ...specs.depthwise import (
     MOST_TAPS,
     DepthwiseArguments,
-    DepthwiseFiltersArguments,
-    DepthwiseFiltersSpec,
     DepthwiseSpec,
+    DepthwiseWgradArguments,
+    DepthwiseWgradSpec,
     Line,
     Stencil,
 )
 from ...specs.simt import RUN
 from ..contraction import Contraction, Pass
-from ..plans import PlanBuilder
+from ..plans import PlanBuilder, scalars_of
 from ..region import Region
 from . import stencils
 from .copies import copy
 from .sums import sum_into
 from .traversal import LAUNCH_LIMIT, has_aligned_rows
 
-_TILES_PER_PARTIAL = 4  # at least; fewer would write more in partials than they read
+_STRIPS_PER_PARTIAL = 4  # at least; fewer would write more in partials than they read
 
 # A mode of a kernel's index: its extent, and its stride in each tensor.
 _Mode = tuple[int, Sequence[int]]
@@ -65,42 +65,43 @@ def plan_depthwise(builder: PlanBuilder, contraction: Contraction) -> None:
     for axis in contraction.axes:
         if axis.extent + axis.padding + (axis.taps + 8 * axis.stride) * axis.dilation >= LAUNCH_LIMIT:
             raise UnsupportedProblem("a depthwise convolution spans 2^30 pixels or more along one axis")
-    point_line = contraction.computes is Pass.IMAGE and not stencils.can_scatter(contraction.axes[-1])
+    point_line = contraction.computes is Pass.DGRAD and not stencils.can_scatter(contraction.axes[-1])
     shapes = _Shapes(contraction.groups, contraction.group_features, point_line)
-    (_plan_filters if contraction.computes is Pass.FILTERS else _plan_pixels)(builder, contraction, shapes)
+    (_plan_wgrad if contraction.computes is Pass.WGRAD else _plan_pixels)(builder, contraction, shapes)
 
 
 def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes) -> None:
-    forward = contraction.computes is Pass.FEATURES
+    forward = contraction.computes is Pass.FPROP
     source = _readable(builder, shapes.of(contraction.image if forward else contraction.features), "input")
     filters = _readable(builder, shapes.of_filters(contraction.filters), "weight")
     wanted = [shapes.of(result) for result in contraction.results]
     results = [result if _in_vectors(result) else _staging(builder, result) for result in wanted]
     operands = [_operand(builder, shapes.of(operand), results[0].shape) for operand in contraction.operands]
 
-    *walked, line = shapes.axes(contraction.axes)
+    *across, line = shapes.axes(contraction.axes)
     if forward or line.stride == 1:
-        tiling = stencils.gathering(line if forward else stencils.mirrored(line), source.element_bytes)
-        reads, writes = tiling.image, tiling.features
+        cover = stencils.gathering(line if forward else stencils.mirrored(line), source.element_bytes)
+        reads, writes = cover.image, cover.features
         filters = filters if forward else _reversed_line(filters)
     else:
-        tiling = stencils.scattering(line)
-        reads, writes = tiling.features, tiling.image
-    walk_of = stencils.walk_of_image if forward else stencils.walk_of_features
-    walks = [walk_of(*each) for each in zip(walked, source.strides[1:], filters.strides[1:])]
-    filter_strides = [0] * len(walks)  # by a walk's output
+        cover = stencils.scattering(line)
+        reads, writes = cover.features, cover.image
+    over = stencils.over_image if forward else stencils.over_features
+    outer = [over(*each) for each in zip(across, source.strides[1:], filters.strides[1:])]
+    filter_strides = [0] * len(outer)  # by an outer axis's output
     if shapes.multiplier > 1 and forward:  # each feature has its own filter
-        walks[0], filter_strides[0] = walks[0]._replace(taps=1, stride=0), filters.strides[1]
+        outer[0], filter_strides[0] = over(Axis(1, 1, 1, 0, 0, 0), 0, 0), filters.strides[1]
     elif shapes.multiplier > 1:  # a pixel sums over its features
-        walks[0] = walks[0]._replace(dilation=1, extent=shapes.multiplier)
+        every = Axis(shapes.multiplier, 1, shapes.multiplier, 1, 1, 0)
+        outer[0] = stencils.over_image(every, source.strides[1], filters.strides[1])
 
     written = [*results, *operands]
     tensors = [source, filters, *written]
     vectors, still = source.shape[-1] // RUN, [0] * len(tensors)
     group = _channel_group(vectors)
     modes: list[_Mode] = [
-        (tiling.tiles, still),
-        (tiling.phases, still),
+        (cover.strips, still),
+        (cover.phases, still),
         (vectors // group, [group * RUN * tensor.strides[-1] for tensor in tensors]),
         *(
             (results[0].shape[axis], [0, stride, *(tensor.strides[axis] for tensor in written)])
@@ -109,13 +110,14 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
         (group, [RUN * tensor.strides[-1] for tensor in tensors]),
     ]
     dtypes = tuple(operand.dtype for operand in operands)
-    spec = DepthwiseSpec(contraction.dtype, tiling.stencil, len(walks), contraction.epilogue, dtypes)
+    spec = DepthwiseSpec(contraction.dtype, cover.stencil, len(outer), contraction.typed_epilogue, dtypes)
     tensors[1] = filters.expand((source.shape[0], *filters.shape[1:]))
     for batch in _batches(tensors, modes):
         threads, count = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *modes])
         lines = tuple(map(_line, batch))
         outputs = lines[2 : 2 + len(results)], lines[2 + len(results) :]
-        arguments = DepthwiseArguments(lines[0], lines[1], *outputs, threads, count, reads, writes, tuple(walks[::-1]))
+        rest: tuple[Any, ...] = reads, writes, tuple(outer[::-1]), scalars_of(contraction.epilogue)
+        arguments = DepthwiseArguments(lines[0], lines[1], *outputs, threads, count, *rest)
         builder.launch(spec, ceil_div(count, spec.threads), arguments, "depthwise convolution")
 
     for result, staged in zip(wanted, results):
@@ -123,26 +125,26 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
             copy(builder, staged.narrow(-1, 0, shapes.channels), result, "lay out the result")
 
 
-def _plan_filters(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes) -> None:
+def _plan_wgrad(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes) -> None:
     image = _readable(builder, shapes.of(contraction.image), "input")
     features = _readable(builder, shapes.of(contraction.features), "gradient")
-    *walked, line = shapes.axes(contraction.axes)
-    tiling = stencils.gathering(line, image.element_bytes)
+    *across, line = shapes.axes(contraction.axes)
+    cover = stencils.gathering(line, image.element_bytes)
     chunks = ceil_div(line.taps, MOST_TAPS)
-    stencil = Stencil(ceil_div(line.taps, chunks), tiling.stencil.stride, tiling.stencil.tile)
-    spec = DepthwiseFiltersSpec(contraction.dtype, stencil, len(walked))
-    walks = tuple(stencils.walk_of_image(axis, pitch, 0) for axis, pitch in zip(walked, image.strides[1:]))[::-1]
+    stencil = Stencil(ceil_div(line.taps, chunks), cover.stencil.stride, cover.stencil.strip)
+    spec = DepthwiseWgradSpec(contraction.dtype, stencil, len(across))
+    outer = tuple(stencils.over_image(axis, pitch, 0) for axis, pitch in zip(across, image.strides[1:]))[::-1]
 
-    outputs = [(axis.outputs, (0, stride)) for axis, stride in zip(walked, features.strides[1:])]
-    tile_modes: list[_Mode] = [(tiling.tiles, (0, 0)), (tiling.phases, (0, 0)), *outputs]
-    batches = _batches((image, features), tile_modes)
-    taps, channels = [axis.taps for axis in walked], image.shape[-1]
+    outputs = [(axis.outputs, (0, stride)) for axis, stride in zip(across, features.strides[1:])]
+    strip_modes: list[_Mode] = [(cover.strips, (0, 0)), (cover.phases, (0, 0)), *outputs]
+    batches = _batches((image, features), strip_modes)
+    taps, channels = [axis.taps for axis in across], image.shape[-1]
     one_wave = builder.gpu.sm_count * spec.resident_ctas * spec.threads // (prod(taps) * chunks * channels // RUN)
-    tile_count = batches[0][0].shape[0] * prod(extent for extent, _ in tile_modes)
-    parts = max(min(one_wave, tile_count // _TILES_PER_PARTIAL), 1)
+    strip_count = batches[0][0].shape[0] * prod(extent for extent, _ in strip_modes)
+    parts = max(min(one_wave, strip_count // _STRIPS_PER_PARTIAL), 1)
     partials = builder.workspace((len(batches) * parts, *taps, chunks * stencil.taps, channels), "float32")
 
-    # Of the walks' taps, only a multiplier's moves along the features.
+    # Of the outer axes' taps, only a multiplier's moves along the features.
     moves = [features.strides[1] * (shapes.multiplier > 1), *[0] * len(taps)]
     threads = _view(
         [
@@ -153,10 +155,10 @@ def _plan_filters(builder: PlanBuilder, contraction: Contraction, shapes: _Shape
         ]
     )
     for number, batch in enumerate(batches):
-        tiles = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *tile_modes])
+        strips = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *strip_modes])
         lines = _line(batch[0]), _line(batch[1]), _line(partials.narrow(0, number * parts, parts))
-        arguments = DepthwiseFiltersArguments(*lines, *threads, *tiles, parts, tiling.image, tiling.features, walks)
-        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise weight gradient")
+        arguments = DepthwiseWgradArguments(*lines, *threads, *strips, parts, cover.image, cover.features, outer)
+        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise wgrad")
     useful = partials.narrow(-2, 0, line.taps).narrow(-1, 0, shapes.channels)
     sum_into(builder, useful, shapes.of_filters(contraction.filters), "sum the partials")
 
@@ -209,6 +211,6 @@ def _batches(tensors: Sequence[Region], modes: Sequence[_Mode]) -> list[list[Reg
     """The tensors' parts for each launch, given the modes of one image."""
     batch, step = tensors[0].shape[0], LAUNCH_LIMIT // prod(extent for extent, _ in modes)
     if not step:
-        raise UnsupportedProblem("one image of a depthwise convolution has over 2^30 tiles")
+        raise UnsupportedProblem("one image of a depthwise convolution has over 2^30 strips")
     starts = range(0, batch, step)
     return [[tensor.narrow(0, start, min(step, batch - start)) for tensor in tensors] for start in starts]

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from math import prod
 
-from ...epilogue import Epilogue
+from ...epilogue import Epilogue, Result
 from ...layouts.arithmetic import Wide, ceil_div
+from ...layouts.linear import STRIDED
 from ...problems.tasks import Pointwise
-from ...specs.simt import RUN, STRIDED, Partials, PointwiseArguments, PointwiseSpec
-from ..plans import PlanBuilder
+from ...specs.simt import RUN, Partials, PointwiseArguments, PointwiseSpec
+from ..plans import PlanBuilder, scalars_of
 from ..region import Region
 from .copies import reordered, transposed_axis
-from .traversal import BUSY_THREADS, pieces, rows_of, simplified, view_of
+from .traversal import BUSY_THREADS, per_launch, rows_of, simplified, view_of
 
 _PARTIALS_PER_THREAD = 4  # what the kernel loads at once; sharing them out further gains nothing
 
@@ -30,21 +31,25 @@ def pointwise(
     """Writes one result for each expression.
 
     Operands broadcast to the results. The accumulator is zero if None, else the sum of a float32 region over its extra
-    leading axis. The kernel depends on the epilogue and the dtypes alone.
+    leading axis. If the epilogue reads a gate, that region's rows are twice as long.
+    The kernel depends on the epilogue and the dtypes alone.
     """
     shape = results[0].shape
-    spec = PointwiseSpec(epilogue, _dtypes(operands), _dtypes(results), accumulator is not None)
+    spec = PointwiseSpec(tuple(map(Result, epilogue, _dtypes(results))), _dtypes(operands), accumulator is not None)
     regions = [*results, *(_readable(builder, operand.expand(shape), results[0]) for operand in operands)]
     if accumulator is not None:
-        regions.append(accumulator._replace(shape=accumulator.shape[1:], strides=accumulator.strides[1:]))
+        first = accumulator._replace(shape=shape, strides=accumulator.strides[1:])
+        regions += [first.narrow(-1, half * shape[-1], shape[-1]) for half in range(spec.sums)]
+    tensors = len(results) + len(operands)
 
-    for piece in pieces(simplified(regions), STRIDED):
-        *outer, columns = piece[0].shape
+    for part in per_launch(simplified(regions), STRIDED):
+        *outer, columns = part[0].shape
         count = prod(outer) * ceil_div(columns, RUN)
-        partials = None if accumulator is None else _partials(builder, accumulator, piece[-1], count)
-        rows = tuple(map(rows_of, piece[: len(results) + len(operands)]))
-        view = view_of(piece, STRIDED, RUN)
-        arguments = PointwiseArguments(rows[: len(results)], rows[len(results) :], partials, view, count, columns)
+        partials = None if accumulator is None else _partials(builder, accumulator, part[tensors:], count)
+        rows = tuple(map(rows_of, part[:tensors]))
+        view = view_of(part[: tensors + 1], STRIDED, RUN)
+        written, read = rows[: len(results)], rows[len(results) :]
+        arguments = PointwiseArguments(written, read, partials, view, count, columns, scalars_of(epilogue))
         threads = count << (partials.sharing if partials else 0)
         builder.launch(spec, ceil_div(threads, spec.threads), arguments, purpose)
 
@@ -64,9 +69,9 @@ def _readable(builder: PlanBuilder, operand: Region, result: Region) -> Region:
     return reordered(builder, operand, order, "transpose an operand")
 
 
-def _partials(builder: PlanBuilder, accumulator: Region, first: Region, runs: int) -> Partials:
+def _partials(builder: PlanBuilder, accumulator: Region, firsts: Sequence[Region], runs: int) -> Partials:
     """Few runs with many partials would leave the GPU idle, so up to a warp of threads shares each run."""
     count, pitch = accumulator.shape[0], accumulator.strides[0]
     shares = min(32, builder.gpu.sm_count * BUSY_THREADS // runs, count // _PARTIALS_PER_THREAD)
-    every = first._replace(shape=(count, *first.shape), strides=(pitch, *first.strides))
-    return Partials(rows_of(every), count, Wide(pitch), max(shares, 1).bit_length() - 1)
+    every = (first._replace(shape=(count, *first.shape), strides=(pitch, *first.strides)) for first in firsts)
+    return Partials(tuple(map(rows_of, every)), count, Wide(pitch), max(shares, 1).bit_length() - 1)

@@ -11,7 +11,7 @@ from ...specs.simt import RUN, SumArguments, SumSpec
 from ..plans import PlanBuilder
 from ..region import Region
 from .copies import reordered
-from .traversal import BUSY_THREADS, LAUNCH_LIMIT, boxes, cropped, pieces, rows_of, simplified, view_of
+from .traversal import BUSY_THREADS, LAUNCH_LIMIT, cropped, patches, per_launch, rows_of, simplified, view_of
 
 _RUNS_PER_THREAD = 4  # what the kernel loads at once; sharing them out further gains nothing
 _RUNS_WORTH_A_LAUNCH = 16  # per thread
@@ -59,7 +59,7 @@ def sum_into(builder: PlanBuilder, source: Region, result: Region, purpose: str)
     axes = _sorted_axes(source, result)
     if len(axes.summed.shape) > spec.rank:
         axes = _sorted_axes(_summed_axes_together(builder, source, result), result)
-    slabs = list(boxes(axes.summed.shape, spec.rank, LAUNCH_LIMIT))
+    slabs = list(patches(axes.summed.shape, spec.rank, LAUNCH_LIMIT))
     splits = _splits(builder, axes)
     if len(slabs) <= 1 and splits == 1:
         _launch(builder, spec, axes, 1, 0, purpose)
@@ -68,8 +68,8 @@ def sum_into(builder: PlanBuilder, source: Region, result: Region, purpose: str)
     *outer, columns = axes.kept.shape
     partials = builder.workspace((len(slabs) * splits, *outer, round_up(columns, RUN)), "float32")
     first = partials._replace(shape=axes.kept.shape, strides=partials.strides[1:])
-    for number, box in enumerate(slabs):
-        slab = cropped(axes.summed, box, spec.rank)
+    for number, patch in enumerate(slabs):
+        slab = cropped(axes.summed, patch, spec.rank)
         own = first._replace(offset=number * splits * partials.strides[0])
         part = _Axes(axes.kept._replace(offset=slab.offset), own, slab)
         _launch(builder, spec, part, splits, partials.strides[0], purpose)
@@ -99,7 +99,7 @@ def _splits(builder: PlanBuilder, axes: _Axes) -> int:
 
 
 def _launch(builder: PlanBuilder, spec: SumSpec, whole: _Axes, splits: int, split_pitch: int, purpose: str) -> None:
-    for kept, result in pieces((whole.kept, whole.result), spec.rank):
+    for kept, result in per_launch((whole.kept, whole.result), spec.rank):
         axes = _Axes(kept, result, whole.summed)
         outer, inner = (kept, axes.summed) if axes.along_rows else (axes.summed, kept)
         source = kept._replace(shape=outer.shape + inner.shape, strides=outer.strides + inner.strides)

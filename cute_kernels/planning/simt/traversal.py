@@ -1,4 +1,4 @@
-"""Walking regions of one shape together: in the fewest modes, and in pieces that a kernel's flat index can count."""
+"""Walking regions of one shape together: in the fewest modes, and in patches that a kernel's flat index can count."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -11,7 +11,7 @@ from ..region import Region
 LAUNCH_LIMIT = 2**30  # flat indices in one launch; the last CTA's overrun then stays far below 2^31
 BUSY_THREADS = 1024  # per SM: with a few vectors in flight from each, enough to cover the latency of memory
 
-Box = tuple[tuple[int, int], ...]  # a (start, length) for each axis
+Patch = tuple[tuple[int, int], ...]  # a (start, length) for each axis
 
 
 def simplified(regions: Sequence[Region], keep_last: bool = False) -> list[Region]:
@@ -38,8 +38,8 @@ def simplified(regions: Sequence[Region], keep_last: bool = False) -> list[Regio
     ]
 
 
-def boxes(shape: Sequence[int], rank: int, limit: int) -> Iterator[Box]:
-    """Covers a shape with boxes of at most `limit` elements that extend along its last `rank` axes only."""
+def patches(shape: Sequence[int], rank: int, limit: int) -> Iterator[Patch]:
+    """Covers a shape with patches of at most `limit` elements that extend along its last `rank` axes only."""
     lengths = []
     for depth, extent in enumerate(reversed(shape)):
         lengths.append(max(min(extent, limit), 1) if depth < rank else 1)
@@ -51,17 +51,17 @@ def boxes(shape: Sequence[int], rank: int, limit: int) -> Iterator[Box]:
     return product(*per_axis)
 
 
-def cropped(region: Region, box: Box, rank: int) -> Region:
-    """The part of a region that lies in a box, without the unit axes before the last `rank`."""
-    for axis, (start, length) in enumerate(box):
+def cropped(region: Region, patch: Patch, rank: int) -> Region:
+    """The part of a region that lies in a patch, without the unit axes before the last `rank`."""
+    for axis, (start, length) in enumerate(patch):
         region = region.narrow(axis, start, max(min(length, region.shape[axis] - start), 0))
     return region._replace(shape=region.shape[-rank:], strides=region.strides[-rank:])
 
 
-def pieces(regions: Sequence[Region], rank: int) -> Iterator[list[Region]]:
+def per_launch(regions: Sequence[Region], rank: int) -> Iterator[list[Region]]:
     """The regions' parts for each launch of a kernel whose views have `rank` modes."""
-    for box in boxes(regions[0].shape, rank, LAUNCH_LIMIT):
-        yield [cropped(region, box, rank) for region in regions]
+    for patch in patches(regions[0].shape, rank, LAUNCH_LIMIT):
+        yield [cropped(region, patch, rank) for region in regions]
 
 
 def has_aligned_rows(region: Region) -> bool:

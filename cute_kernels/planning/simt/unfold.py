@@ -3,14 +3,14 @@
 from math import prod
 
 from ...errors import UnsupportedProblem
-from ...layouts.arithmetic import Wide, ceil_div
+from ...layouts.arithmetic import ceil_div
 from ...layouts.fast_divmod import FastDivmod
-from ...layouts.im2col import Axis
+from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk
 from ...layouts.linear import VECTOR_BYTES
-from ...specs.simt import UnfoldArguments, UnfoldedAxis, UnfoldSpec
+from ...specs.simt import UnfoldArguments, UnfoldSpec
 from ..plans import PlanBuilder
 from ..region import Region
-from .traversal import BUSY_THREADS, LAUNCH_LIMIT, Box, boxes, cropped
+from .traversal import BUSY_THREADS, LAUNCH_LIMIT, Patch, cropped, patches
 
 _PIXELS_PER_THREAD = 8  # over which decoding the columns is spread
 _REACH = 2**29  # the most that a launch's windows may move, or one window may span, along an axis
@@ -25,35 +25,26 @@ def unfold(builder: PlanBuilder, image: Region, destination: Region, axes: tuple
         raise UnsupportedProblem("a filter window or its padding spans 2^29 pixels or more")
     moves = max((axis.stride for axis in axes if axis.outputs * axis.stride > _REACH), default=0)
     limit = min(LAUNCH_LIMIT // destination.shape[-1], _REACH // moves if moves else LAUNCH_LIMIT)
-    for box in boxes(destination.shape[:-1], len(axes) + 1, max(limit, 1)):
-        _launch(builder, image, cropped(destination, box, len(destination.shape)), axes, box)
+    for patch in patches(destination.shape[:-1], len(axes) + 1, max(limit, 1)):
+        _launch(builder, image, cropped(destination, patch, len(destination.shape)), axes, patch)
 
 
-def _launch(builder: PlanBuilder, image: Region, destination: Region, axes: tuple[Axis, ...], box: Box) -> None:
-    image = image.narrow(0, *box[0])
-    seen = []
-    for number, (axis, (first, _)) in enumerate(zip(axes, box[1:]), start=1):
+def _launch(builder: PlanBuilder, image: Region, destination: Region, axes: tuple[Axis, ...], patch: Patch) -> None:
+    image = image.narrow(0, *patch[0])
+    walks: list[Walk] = []
+    for number, (axis, (first, outputs)) in enumerate(zip(axes, patch[1:]), start=1):
         # The launch sees the image from its first window on, which keeps its positions within 32 bits.
         corner = first * axis.stride - axis.padding
         skipped = min(max(corner, 0), axis.extent - 1)
         extent = min(axis.extent - skipped, 2 * _REACH)
         image = image.narrow(number, skipped, extent)
-        seen.append(UnfoldedAxis(extent, axis.stride, axis.dilation, skipped - corner, Wide(image.strides[number])))
+        walks.insert(0, Walk.forward(axis._replace(extent=extent, outputs=outputs, padding=skipped - corner)))
 
     spec = UnfoldSpec(image.element_bytes, len(axes))
     pixels, vectors = prod(destination.shape[:-1]), destination.shape[-1] * image.element_bytes // VECTOR_BYTES
     busy = ceil_div(builder.gpu.sm_count * BUSY_THREADS, vectors)
     pixel_step = min(max(ceil_div(pixels, _PIXELS_PER_THREAD), busy), pixels)
-    arguments = UnfoldArguments(
-        image.pointer,
-        destination.pointer,
-        tuple(reversed(seen)),
-        Wide(image.strides[-1]),
-        Wide(image.strides[0]),
-        tuple(map(FastDivmod.of, (image.shape[-1], *(axis.taps for axis in reversed(axes))))),
-        tuple(map(FastDivmod.of, reversed(destination.shape[1:-1]))),
-        FastDivmod.of(vectors),
-        pixels,
-        pixel_step,
-    )
+    view = Im2colView.of(walks, image.shape[0], image.shape[-1])
+    bounds = ImageBounds.of(image.shape[::-1], image.strides[::-1], dense_channels=False)
+    arguments = UnfoldArguments(image.pointer, destination.pointer, view, bounds, FastDivmod.of(vectors), pixel_step)
     builder.launch(spec, ceil_div(pixel_step * vectors, spec.threads), arguments, "unfold the image")

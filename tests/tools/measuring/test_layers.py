@@ -33,7 +33,7 @@ def test_variants_apply_where_they_mean_something_and_the_most_valuable_come_fir
     assert fused == {(True, True, "relu"), (True, True, "gelu")}
     for job in jobs:
         choice = job.choice(GPU)
-        assert (f"fragments{choice.kernel.fragments}" == job.variant) if choice else ("fragments" not in job.variant)
+        assert (f"fragments{choice.kernel.loop.buffers}" == job.variant) if choice else ("fragments" not in job.variant)
 
 
 @pytest.mark.parametrize("options", [{"dilation": 2}, {"transposed": True, "stride": 3, "output_padding": 1}], ids=str)

@@ -10,7 +10,7 @@ import pytest
 
 from cute_kernels.architectures import ARCHITECTURES
 from cute_kernels.registry import Registry, build
-from cute_kernels.specs.gemm import GemmInput, GemmSpec
+from cute_kernels.specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
 from tools.sass.listing import Listing
 from tools.sass.rules import Compiled
 
@@ -18,7 +18,7 @@ pytest.importorskip("cutlass")
 
 HOPPER = ARCHITECTURES["sm_90a"]
 WGMMA = GemmSpec("bfloat16", 128, 256, 64, 4, GemmInput("im2col"), GemmInput(multicast=True), axes=2, store_stages=2)
-DOUBLE = GemmSpec("bfloat16", 128, 64, 64, 3, fragments=2)
+DOUBLE = GemmSpec("bfloat16", 128, 64, 64, 3, mainloop="mma_double")
 
 
 @functools.cache
@@ -169,7 +169,7 @@ def test_shared_memory_is_held_to_the_architectures():
 
 
 def test_a_single_buffered_loop_does_not_pass_for_a_double_buffered_one():
-    single = compiled(replace(DOUBLE, fragments=1))
+    single = compiled(replace(DOUBLE, mainloop="mma_single"))
     assert broken(single) == []
     assert broken(replace(single, spec=DOUBLE)) == ["fragments not interleaved"]
 
@@ -180,7 +180,7 @@ def test_the_way_back_from_a_barriers_retry_is_no_loop():
 
 def weight_gradient(*tile, run, **fields):
     operands = GemmInput(run=64), GemmInput("im2col", run=run)
-    return GemmSpec("bfloat16", *tile, *operands, axes=2, fragments=2, result_dtype="float32", **fields)
+    return GemmSpec("bfloat16", *tile, *operands, axes=2, mainloop="mma_double", results=PARTIAL_SUMS, **fields)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""The one object in which a forward call crosses this layer. Its fields are the ops' arguments, in their order."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..epilogue import scalar_count
+from ..epilogue.results import expressions_of
+from ..epilogue.text import decode_epilogue
+
+
+class LinearOptions(NamedTuple):
+    transposed: bool = False  # the weight is (in, out)
+
+    @property
+    def channels_last(self) -> bool:
+        return False
+
+
+class ConvOptions(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int] | None  # before and after for each axis in turn; None for "same"
+    dilation: Sequence[int]
+    output_padding: Sequence[int]
+    groups: int
+    transposed: bool
+    channels_last: bool  # the result's layout
+
+
+Options = LinearOptions | ConvOptions
+
+
+def options_of(arguments: Sequence[Any]) -> Options:
+    """From the last arguments of any of the products' ops. The dispatcher's lists cannot be part of a key."""
+    if len(arguments) <= len(LinearOptions._fields):
+        return LinearOptions(*arguments)
+    return ConvOptions._make([tuple(each) if isinstance(each, list) else each for each in arguments])
+
+
+class Call(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    operands: Sequence[Tensor]  # the epilogue's, then a 0-dim host tensor for each of its scalars
+    activation: str | None
+    epilogue: str | None
+    keep_preactivation: bool
+    options: Options
+
+    @classmethod
+    def of_op(cls, arguments: Sequence[Any]) -> "Call":
+        shared = len(cls._fields) - 1
+        return cls._make((*arguments[:shared], options_of(arguments[shared:])))
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """With None for a bias or a residual that is not there."""
+        return (self.input, self.weight, self.bias, self.residual, *self.operands)
+
+    def op_arguments(self) -> tuple[Any, ...]:
+        input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options = self
+        return (input, weight, bias, residual, list(operands), activation, epilogue, keep_preactivation, *options)
+
+
+def split_scalars(tensors: Sequence[Tensor], epilogue: str | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """An epilogue's operands, and the scalars that follow them."""
+    count = 0 if epilogue is None else _scalar_count(epilogue)
+    return (tensors[:-count], tensors[-count:]) if count else (tensors, ())
+
+
+@lru_cache(maxsize=1024)
+def _scalar_count(epilogue: str) -> int:
+    return scalar_count(expressions_of(decode_epilogue(epilogue)))
