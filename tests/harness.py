@@ -16,6 +16,7 @@ from cute_kernels.problems.tasks import Forward, InputGradient, Pointwise, Sum
 from cute_kernels.problems.tensor_type import dense_strides
 from cute_kernels.runtime.active import active_driver, use_driver
 from cute_kernels.runtime.driver import Geometry
+from tools.hardware.features import Blocked, gated
 
 GUARD_BYTES = 512  # on each side of a tensor; keeps the allocator's alignment
 CANARY = 0x5A
@@ -35,6 +36,7 @@ class WatchedDriver:
         self.launches = []
         self._driver = driver
         self._sm_count = sm_count
+        self._unused = []  # no launch has come since these were given out, so it is too early to check them
         self._unchecked = []
 
     def __getattr__(self, name):
@@ -48,10 +50,10 @@ class WatchedDriver:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # canaries would be set only on replay
             return self._driver.empty(shape, strides, dtype, device).fill_(nan)
         if sum(map(len, self._unchecked)) > MAX_UNCHECKED_BYTES:
-            self.check_canaries()
+            self._check_used()
         size = _span(shape, strides) * dtype.itemsize
         memory = torch.full((size + 2 * GUARD_BYTES,), CANARY, dtype=torch.uint8, device=device)
-        self._unchecked.append(memory)
+        self._unused.append(memory)
         # A storage of its own keeps the storage offset at 0, as the ops' fake implementations promise.
         inside = memory.untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
         return torch.empty(0, dtype=dtype, device=device).set_(inside, 0, shape, strides).fill_(nan)
@@ -65,8 +67,17 @@ class WatchedDriver:
     def launch(self, kernel, geometry, parameters, stream, tensors):
         self.launches.append(Launched(kernel[0], geometry))
         self._driver.launch(kernel[1], geometry, parameters, stream, tensors)
+        self._mark_used()
 
     def check_canaries(self):
+        self._mark_used()
+        self._check_used()
+
+    def _mark_used(self):
+        unused, self._unused = self._unused, []
+        self._unchecked += unused
+
+    def _check_used(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # results may come from any stream
         unchecked, self._unchecked = self._unchecked, []
@@ -83,25 +94,33 @@ class GpuUnderTest(NamedTuple):
 
 
 @contextmanager
-def on_gpu(arch="sm_90a", sm_count=132, seed=0):
-    """Runs the block's launches on the real GPU, or with none in the simulator, and then checks every canary."""
+def on_gpu(arch="sm_90a", sm_count=132, seed=0, probed=""):
+    """Runs the block's launches on the real GPU, or with none in the simulator, and then checks every canary.
+
+    In a hardware check, the test is skipped if it needs a feature whose smoke test failed, other than the `probed` one.
+    """
     if torch.cuda.is_available():
         if torch.cuda.get_device_capability() != Gpu.named(arch).arch.capability:
             pytest.skip(f"needs a GPU of architecture {arch}")
-        with _watched(torch.device("cuda", torch.cuda.current_device()), sm_count) as driver:
+        with _watched(torch.device("cuda", torch.cuda.current_device()), sm_count, probed) as driver:
             yield GpuUnderTest(driver.device, driver.launches, driver.describe(driver.device), simulated=False)
     else:
         from tests.simulator import simulated_gpu
 
-        with simulated_gpu(arch, sm_count, seed) as simulator, _watched(torch.device("cpu"), sm_count) as driver:
+        with (
+            simulated_gpu(arch, sm_count, seed) as simulator,
+            _watched(torch.device("cpu"), sm_count, probed) as driver,
+        ):
             yield GpuUnderTest(driver.device, simulator.launches, driver.describe(driver.device), simulated=True)
 
 
 @contextmanager
-def _watched(device, sm_count):
-    driver = WatchedDriver(active_driver(), device, sm_count)
-    with use_driver(driver):
-        yield driver
+def _watched(device, sm_count, probed):
+    try:
+        with gated(probed), use_driver(driver := WatchedDriver(active_driver(), device, sm_count)):
+            yield driver
+    except Blocked as refusal:
+        pytest.skip(str(refusal))
     driver.check_canaries()
 
 

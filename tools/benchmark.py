@@ -25,6 +25,7 @@ from tools.measuring.results import (
     FAILED_STATUS,
     OUT_OF_TIME_STATUS,
     PUBLISHED,
+    SECTIONS,
     BadInput,
     Results,
     Row,
@@ -32,7 +33,7 @@ from tools.measuring.results import (
     file_name,
     read_results,
 )
-from tools.measuring.session import ALL_VARIANTS, jobs_for, work_through
+from tools.measuring.session import ALL_VARIANTS, by_quota, jobs_for, work_through
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,6 +43,8 @@ def parser() -> argparse.ArgumentParser:
     option("--variants", default=",".join(ALL_VARIANTS), metavar="V,..", help="default: %(default)s")
     option("--tune", type=int, default=1, metavar="N", help="first tune bare and fused layers over N candidates")
     option("--limit", type=int, metavar="N", help="only the N most valuable measurements")
+    option("--quota", type=int, metavar="N", help="only N layers of each variant, from as many workloads as may be")
+    option("--after", type=Path, action="append", default=[], metavar="FILE", help="leave out what it has measured")
     option("--budget", type=float, default=math.inf, metavar="SECONDS", help="start no measurement after this long")
     option("--results", type=Path, metavar="FILE", help="default: docs/results/<gpu>.json")
     option("--restart", action="store_true", help="replace the file; by default its measurements are not repeated")
@@ -78,21 +81,24 @@ def measure(bench: Bench, options: argparse.Namespace, deadline: float) -> int:
     variants = list(dict.fromkeys(name.strip().lower() for name in options.variants.split(",")))
     if unknown := [name for name in variants if name not in ALL_VARIANTS]:
         raise BadInput(f"unknown variant {unknown[0]!r}; choose from {', '.join(ALL_VARIANTS)}")
-    if options.tune < 1 or (options.limit is not None and options.limit < 1):
-        raise BadInput("--tune and --limit must be at least 1")
+    if any(count is not None and count < 1 for count in (options.tune, options.limit, options.quota)):
+        raise BadInput("--tune, --limit and --quota must be at least 1")
+    elsewhere = {row["key"] for data in map(read_results, options.after) for part in SECTIONS for row in data[part]}
     jobs = jobs_for(options.workloads, variants, bench.gpu, options.tune, small=bench.rehearsal)
 
     name = bench.timer.clock.device_name
     default = CHECKOUT / "build" / "rehearsal.json" if bench.rehearsal else PUBLISHED / file_name(name)
     header = {"gpu": name, "commit": options.commit or current_commit() or "unknown", "rehearsal": bench.rehearsal}
     versions = {"torch": torch.__version__, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
-    results = Results(options.results or default, header | versions, options.restart)
+    target = {"arch": bench.gpu.arch.name, "sm_count": bench.gpu.sm_count}
+    results = Results(options.results or default, header | target | versions, options.restart)
     planned = results.data["planned"]
-    for variant, count in Counter(job.fields["variant"] for job in jobs).items():
+    for variant, count in Counter(job.variant for job in jobs).items():
         planned[variant] = max(count, planned.get(variant, 0))
     results.save()
 
-    jobs = jobs[: options.limit]
+    jobs = by_quota(jobs, options.quota) if options.quota else jobs
+    jobs = [job for job in jobs[: options.limit] if job.fields["key"] not in elsewhere]
     waiting = [job for job in jobs if not results.holds(job.fields["key"], failures_count=not options.retry)]
     finished = work_through(waiting, bench, results, deadline)
     show(results.data, results.path, options.brief)

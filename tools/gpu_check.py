@@ -17,14 +17,13 @@ from cute_kernels.architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
 from cute_kernels.registry import Registry
 from cute_kernels.registry.build import BuildError
 from cute_kernels.workloads import WorkloadError, built_in_names
-from tools.hardware import bundle
+from tools.hardware import bundle, ledger
 from tools.hardware.record import FAILED, PASSED, SKIPPED, Record
 from tools.hardware.runner import Runner, local_gpu_name
+from tools.hardware.schedule import BUDGET
 from tools.hardware.steps import STEPS, steps_named
 from tools.measuring.report import print_report
 from tools.measuring.results import CHECKOUT, FAILED_STATUS, OUT_OF_TIME_STATUS, REHEARSAL, BadInput
-
-_BUDGET = 540  # seconds, to end within a limit of ten minutes
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,12 +42,12 @@ def parser() -> argparse.ArgumentParser:
     option("--registry", type=Path, default=CHECKOUT / "build" / "registry", help="to build in; default: %(default)s")
     option("--jobs", type=int, default=os.cpu_count(), metavar="N", help="default: one for each core")
 
-    command = commands.add_parser("run", help="run the steps that have no outcome yet; takes a GPU and no DSL")
+    command = commands.add_parser("run", help="run the steps that have not finished; takes a GPU and no DSL")
     command.set_defaults(action=run)
     option = command.add_argument
     option("folder", type=Path, metavar="DIR")
-    option("--steps", metavar="S,..", help=f"run these, even if they have an outcome: {names}")
-    option("--budget", type=float, metavar="SECONDS", help=f"stop by then; default: {_BUDGET}, or none in a rehearsal")
+    option("--steps", metavar="S,..", help=f"run these, even if they have finished: {names}")
+    option("--budget", type=float, metavar="SECONDS", help=f"stop by then; default: {BUDGET}, or none in a rehearsal")
     option("--results", type=Path, metavar="FOLDER", help="default: DIR/results, from which an empty one starts")
     option("--restart", action="store_true", help="discard earlier results")
     option("--rehearse", action="store_true", help="in the simulator, with the DSL hidden; no time is real")
@@ -56,6 +55,7 @@ def parser() -> argparse.ArgumentParser:
     command = commands.add_parser("publish", help="copy results that were brought back from a GPU to docs/results")
     command.set_defaults(action=publish)
     command.add_argument("folder", type=Path, metavar="FOLDER")
+    command.add_argument("--resume", type=Path, metavar="DIR", help="also put them in DIR, for its next run")
     return created
 
 
@@ -71,7 +71,7 @@ def prepare(options: argparse.Namespace) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    budget = options.budget or (math.inf if options.rehearse else _BUDGET)
+    budget = options.budget or (math.inf if options.rehearse else BUDGET)
     deadline, usual = time.monotonic() + budget, options.folder / ("rehearsal" if options.rehearse else "results")
     with tempfile.TemporaryDirectory(prefix="cute-kernels-check-") as scratch:
         manifest = bundle.unpack(options.folder, Path(scratch, "registry"))
@@ -79,16 +79,19 @@ def run(options: argparse.Namespace) -> int:
         if unprepared := [step.name for step in steps if step.name not in manifest["steps"]]:
             raise BadInput(f"{options.folder} was prepared without the step {unprepared[0]}")
         gpu = REHEARSAL if options.rehearse else local_gpu_name(manifest)
-        header = {"gpu": gpu, "commit": manifest["commit"], "rehearsal": options.rehearse}
+        target = f"{manifest['arch']} with {manifest['sm_count']} SMs"
+        header = {"commit": manifest["commit"], "target": target, "rehearsal": options.rehearse}
         record = Record(options.results or usual)
-        record.begin(header, usual, options.restart)
+        record.begin(header, gpu, usual, options.restart)
         Runner(manifest, record, Path(scratch), deadline).run(steps, again=bool(options.steps))
 
-    print_report(record.combined(), every_row=False)
+    print_report(record.combined(gpu), every_row=False)
     outcomes = {step.name: record.outcome(step.name) or "not run" for step in steps}
-    print(", ".join(f"{name} {outcome}" for name, outcome in outcomes.items()))
-    print(f"Results and log: {record.folder}" + ("" if options.rehearse else f", and {record.publish()}"))
-    if FAILED in outcomes.values():
+    for name, outcome in outcomes.items():
+        print(f"{name:10} {outcome:10} {record.row(name).get('detail', '')}")
+    print("Results and log:", record.folder, *([] if options.rehearse else record.publish()), sep="\n  ")
+    # A step that has yet to finish may have failures already.
+    if FAILED in outcomes.values() or any(record.ledger(name).tests(ledger.FAILED) for name in outcomes):
         return FAILED_STATUS
     return 0 if set(outcomes.values()) <= {PASSED, SKIPPED} else OUT_OF_TIME_STATUS
 
@@ -96,7 +99,11 @@ def run(options: argparse.Namespace) -> int:
 def publish(options: argparse.Namespace) -> int:
     record = Record(options.folder)
     record.load()
-    print(f"Wrote {record.publish()}")
+    if options.resume:
+        bundle.read_manifest(options.resume)
+    print("Wrote", *record.publish())
+    if options.resume:
+        Record(options.resume / "results").copy_from(record)
     return 0
 
 

@@ -5,14 +5,21 @@ import json
 import pytest
 import torch
 
+from cute_kernels import planning
+from cute_kernels.architectures import Gpu
+from cute_kernels.registry import Registry
 from cute_kernels.runtime import BoundPlan
+from cute_kernels.stored import from_json
 from tools import benchmark
-from tools.measuring.bench import Bench
+from tools.measuring.bench import REHEARSAL_SM_COUNT, Bench, StoppedClock
 from tools.measuring.layers import VARIANTS, LayerJob
+from tools.measuring.models import MODELS
 from tools.measuring.results import PUBLISHED
+from tools.measuring.session import jobs_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="rehearsals are for machines with no GPU")
 
+GPU = Gpu.named("sm_90a", REHEARSAL_SM_COUNT)
 LAYERS = [
     {"op": "conv", "input": [8, 64, 100], "weight": [64, 64, 3], "padding": 1, "count": 5},
     {"op": "linear", "input": [8, 64], "weight": [64, 64]},
@@ -56,6 +63,37 @@ def test_tuning_comes_first_and_is_recorded(rehearse, tmp_path, monkeypatch):
     status, data = rehearse("--variants", "bare", "--tune", "2", "--limit", "1")
     (row,) = data["layers"]
     assert status == 0 and len(row["candidates_us"]) == 2 and row["launches"][0] in row["candidates_us"][0][0]
+
+    # The file alone is enough to run the cost model again.
+    gpu, task = Gpu.named(data["arch"], data["sm_count"]), from_json(row["plans"][0]["task"])
+    for candidate in row["candidates"]:
+        predicted = planning.predicted_seconds(task, gpu, from_json(candidate["choice"]))
+        assert candidate["predicted_us"] == pytest.approx(1e6 * predicted, rel=1e-4) and candidate["us"] == 1e6
+    assert len(row["candidates"]) == 2 and row["candidates"][0]["choice"] == row["plans"][0]["choice"]
+
+
+def test_a_quota_and_what_another_gpu_has_measured(rehearse, tmp_path):
+    status, data = rehearse("--variants", "bare,tf32", "--quota", "1")
+    assert (status, [row["variant"] for row in data["layers"]]) == (0, ["bare", "tf32"])
+    other = (tmp_path / "results.json").rename(tmp_path / "other.json")
+    status, later = rehearse("--variants", "bare", "--after", str(other))
+    assert status == 0 and [row["layer"] for row in later["layers"]] == ["linear 16x16 * 16x16"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "complaint"), [(1.1, "a timed replay of ours differs"), (1.004, "of a direct call")]
+)
+def test_a_result_that_is_wrong_only_in_the_timed_replays_is_a_failure(rehearse, monkeypatch, factor, complaint):
+    right, replay = BoundPlan.__call__, StoppedClock.seconds
+
+    def wrong_replay(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(BoundPlan, "__call__", lambda *given: [result * factor for result in right(*given)])
+            return replay(*arguments)
+
+    monkeypatch.setattr(StoppedClock, "seconds", wrong_replay)
+    status, data = rehearse("--variants", "bare", "--limit", "1")
+    assert (status, data["layers"]) == (4, []) and complaint in data["failures"][0]["error"]
 
 
 def test_a_budget_stops_it_and_the_next_run_goes_on(rehearse, capsys):
@@ -113,11 +151,20 @@ def test_bad_input(arguments, message, capsys):
 
 
 @pytest.mark.slow
-def test_whole_models_with_inductor(tmp_path):
+@pytest.mark.parametrize(("workload", "variant"), MODELS)
+def test_a_whole_model_with_inductor_runs_on_the_kernels_that_it_names(tmp_path, monkeypatch, workload, variant):
+    (job,) = jobs_for([workload], [variant], GPU, 1, small=True)
+    named, resolve, used = {kernel.spec for kernel in job.kernels(Registry.default(), GPU)}, Registry.resolve, set()
+
+    def noting(*arguments):
+        plan, binaries = resolve(*arguments)
+        used.update(plan.kernels)
+        return plan, binaries
+
+    monkeypatch.setattr(Registry, "resolve", noting)
     results = tmp_path / "results.json"
-    assert benchmark.main(["--rehearse", "--variants", "model", "--results", str(results)]) == 0
-    models = json.loads(results.read_text())["models"]
-    assert [row["workload"] for row in models] == ["resnet50", "hifigan"]
-    for row in models:
-        assert row.keys() >= {"ours_us", "converted_us", "torch_us", "compiled_us"}
-        assert row["left_on_torch"] == {"ours": [], "converted": []}
+    assert benchmark.main([workload, "--rehearse", "--variants", variant, "--results", str(results)]) == 0
+    (row,) = json.loads(results.read_text())["models"]
+    assert row.keys() >= {"ours_us", "converted_us", "torch_us", "compiled_us"}
+    assert row["left_on_torch"] == {"ours": [], "converted": []}
+    assert used and used <= named

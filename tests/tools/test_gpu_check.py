@@ -4,13 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from cute_kernels.registry import Registry
 from tools import gpu_check
-from tools.hardware import bundle
+from tools.hardware import bundle, steps
 from tools.measuring import results
 from tools.measuring.results import CHECKOUT
 
@@ -26,8 +27,17 @@ def outcomes(folder):
     return {row["step"]: row["outcome"] for row in json.loads((folder / "check.json").read_text())["steps"]}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def two_smoke_tests():
+    smoke, *others = steps.STEPS
+    selection = tuple(f"{smoke.selection[0]}::test_{feature}" for feature in ("launch", "wgmma"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steps, "STEPS", (replace(smoke, selection=selection), *others))
+        yield
+
+
 @pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
+def prepared(tmp_path_factory, two_smoke_tests):
     folder, registry = tmp_path_factory.mktemp("check"), tmp_path_factory.mktemp("registry")
     assert check("prepare", folder, "--steps", "smoke", "--registry", registry, "--jobs", 1) == 0
     return folder
@@ -39,10 +49,10 @@ def folder(prepared, tmp_path):
 
 
 def test_a_rehearsal_passes_with_the_dsl_hidden_and_is_never_published(folder, tmp_path, capsys):
-    assert json.loads((folder / "manifest.json").read_text())["kernels"] == 3
+    assert json.loads((folder / "manifest.json").read_text())["kernels"] == 2
     assert check("run", folder, "--rehearse") == 0
     assert outcomes(folder / "rehearsal") == {"smoke": "passed"}
-    assert "3 passed" in (folder / "rehearsal" / "log.txt").read_text()
+    assert "2 passed" in (folder / "rehearsal" / "log.txt").read_text()
     capsys.readouterr()
 
     assert check("run", folder, "--rehearse", "--results", tmp_path / "elsewhere") == 0
@@ -84,11 +94,11 @@ def test_prepare_says_when_the_upload_is_too_large(tmp_path, capsys, monkeypatch
 
 @pytest.mark.slow
 def test_a_rehearsal_of_the_streams_and_the_benchmark(tmp_path):
-    steps = ("--steps", "streams,top-layers", "--workloads", "llama3_8b_decode")
-    assert check("prepare", tmp_path / "check", *steps, "--registry", tmp_path / "registry", "--jobs", 1) == 0
+    chosen = ("--steps", "streams,top-layers", "--workloads", "llama3_8b_decode")
+    assert check("prepare", tmp_path / "check", *chosen, "--registry", tmp_path / "registry", "--jobs", 1) == 0
     assert check("run", tmp_path / "check", "--rehearse") == 0
     assert outcomes(tmp_path / "check" / "rehearsal") == {"streams": "passed", "top-layers": "passed"}
-    assert json.loads((tmp_path / "check" / "rehearsal" / "tuned.json").read_text())["tuned"]
+    assert json.loads((tmp_path / "check" / "rehearsal" / "check.json").read_text())["tuned"]
 
 
 def test_the_commit_follows_the_package_and_not_the_history(tmp_path, monkeypatch):
@@ -97,7 +107,7 @@ def test_the_commit_follows_the_package_and_not_the_history(tmp_path, monkeypatc
             monkeypatch.setattr(module, "package_digest", lambda: package)
         if head:
             monkeypatch.setattr(bundle, "current_commit", lambda: head)
-            manifest = {"arch": "sm_90a", "sm_count": 132, "steps": [], "workloads": []}
+            manifest = {"arch": "sm_90a", "sm_count": 132, "steps": [], "workloads": [], "quota": None}
             bundle.pack(tmp_path, Registry(tmp_path / "empty"), manifest)
         return bundle.unpack(tmp_path, tmp_path / "unpacked")["commit"]
 

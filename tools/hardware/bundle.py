@@ -22,7 +22,7 @@ from ..measuring.results import (
 
 UPLOAD_LIMIT = 64 << 20
 _MANIFEST, _ARCHIVE = "manifest.json", "kernels.tar.xz"
-_FIELDS = ("arch", "sm_count", "commit", "package", "sources", "steps", "workloads")
+_FIELDS = ("arch", "sm_count", "commit", "package", "sources", "steps", "workloads", "quota")
 
 
 def pack(folder: Path, registry: Registry, manifest: Row) -> int:
@@ -39,11 +39,15 @@ def pack(folder: Path, registry: Registry, manifest: Row) -> int:
     return len(entries)
 
 
-def unpack(folder: Path, destination: Path) -> Row:
-    """Returns the manifest. It names the commit, since an uploaded copy has no history."""
+def read_manifest(folder: Path) -> Row:
     if not (folder / _MANIFEST).exists():
         raise BadInput(f"{folder} is not prepared; where the DSL is installed, run tools/gpu_check.py prepare {folder}")
-    manifest = read_json(folder / _MANIFEST, *_FIELDS)
+    return read_json(folder / _MANIFEST, *_FIELDS)
+
+
+def unpack(folder: Path, destination: Path) -> Row:
+    """Returns the manifest. It names the commit, since an uploaded copy has no history."""
+    manifest = read_manifest(folder)
     if manifest["sources"] != source_digest():
         raise BadInput(f"the kernels' source has changed since {folder} was prepared; prepare it again")
     try:
@@ -65,7 +69,7 @@ def upload_bytes(folder: Path) -> int:
 def _commit_to_record(folder: Path) -> str:
     """The earlier one if the package is the same, so that mending a test does not cost the results so far."""
     with suppress(BadInput):
-        earlier = read_json(folder / _MANIFEST, *_FIELDS)
+        earlier = read_manifest(folder)
         if earlier["package"] == package_digest() and "dirty" not in earlier["commit"]:
             return earlier["commit"]
     return current_commit() or dirty("unknown")

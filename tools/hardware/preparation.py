@@ -11,9 +11,10 @@ from cute_kernels.registry.build import Kernel
 
 from ..measuring.bench import REHEARSAL_SM_COUNT
 from ..measuring.results import CHECKOUT, BadInput
-from ..measuring.session import jobs_for
+from ..measuring.session import Job, by_quota, jobs_for, largest_quota
 from . import bundle
-from .steps import TUNING_CANDIDATES, Step, Tests, Timings, environment
+from .schedule import first_run
+from .steps import REHEARSED_QUOTA, TUNING_CANDIDATES, Step, Tests, Timings, environment
 
 
 def prepare(
@@ -23,7 +24,8 @@ def prepare(
     if not compiler.is_installed():
         raise BadInput(f"preparing compiles kernels, but {compiler.MISSING}")
     folder.mkdir(parents=True, exist_ok=True)
-    planned = list(dict.fromkeys(kernel for step in steps for kernel in _planned(step, workloads, gpu, registry)))
+    quota = quota_for(steps, workloads, gpu)
+    planned = list(dict.fromkeys(k for step in steps for k in _planned(step, workloads, gpu, registry, quota)))
     print(f"Building {len(planned)} kernels that planning names, in {registry.path}", flush=True)
     report = build.build(registry, planned, jobs, _show_progress)
     faults = [f"{kernel.spec.name} did not compile: {reason}" for kernel, reason in report.failed.items()]
@@ -36,21 +38,37 @@ def prepare(
             if subprocess.run(command, cwd=CHECKOUT, env=environment(registry.path, jit=True, gpu=False)).returncode:
                 faults.append(f"the step {step.name} fails in the simulator, so some of its kernels may be missing")
 
-    selected = {"steps": [step.name for step in steps], "workloads": [*workloads]}
+    selected = {"steps": [step.name for step in steps], "workloads": [*workloads], "quota": quota}
     count = bundle.pack(folder, registry, {"arch": gpu.arch.name, "sm_count": gpu.sm_count, **selected})
     size, limit = bundle.upload_bytes(folder), bundle.UPLOAD_LIMIT
     print(f"Packed {count} kernels. The checkout and {folder} come to {size / 2**20:.1f} MiB, of {limit >> 20} MiB.")
+    for number, slots in enumerate(first_run(steps), 1):
+        print(f"Command {number}:", ", ".join(f"{name} {seconds:.0f} s" for name, seconds in slots.items()))
+    if quota:
+        print(f"That is expected to time {quota} layers of each variant.")
     return faults + ["that is too much to upload"] * (size > limit)
 
 
-def _planned(step: Step, workloads: Sequence[str], gpu: Gpu, registry: Registry) -> list[Kernel]:
+def _jobs(step: Timings, workloads: Sequence[str], gpu: Gpu, small: bool = False) -> list[Job]:
+    return jobs_for(workloads, step.variants.split(","), gpu, TUNING_CANDIDATES, small)
+
+
+def quota_for(steps: Sequence[Step], workloads: Sequence[str], gpu: Gpu) -> int | None:
+    """How many layers of each variant fit the step that goes by quota."""
+    for step in steps:
+        if isinstance(step, Timings) and step.by_quota:
+            return largest_quota(_jobs(step, workloads, gpu), gpu, step.measuring_seconds)
+    return None
+
+
+def _planned(step: Step, workloads: Sequence[str], gpu: Gpu, registry: Registry, quota: int | None) -> list[Kernel]:
     """The kernels of problems too large to simulate, and those of the benchmark's rehearsal."""
     if isinstance(step, Timings):
-        kernels = []
-        for small, target in ((False, gpu), (True, Gpu(gpu.arch, REHEARSAL_SM_COUNT))):
-            jobs = jobs_for(workloads, step.variants.split(","), target, TUNING_CANDIDATES, small)
-            kernels += [kernel for job in jobs[: step.measurements(small)] for kernel in job.kernels(registry, target)]
-        return kernels
+        jobs, small_gpu = _jobs(step, workloads, gpu), Gpu(gpu.arch, REHEARSAL_SM_COUNT)
+        jobs = by_quota(jobs, quota) if step.by_quota and quota else jobs
+        rehearsed = by_quota(_jobs(step, workloads, small_gpu, small=True), REHEARSED_QUOTA)
+        targets = [*((job, gpu) for job in jobs), *((job, small_gpu) for job in rehearsed)]
+        return [kernel for job, target in targets for kernel in job.kernels(registry, target)]
     if step.name == "huge":
         tasks = importlib.import_module("tests.tools.hardware.test_huge").HUGE_TASKS.values()
         return [k for task in tasks for k in build.kernels_for(registry, Request(task, gpu.arch.name, gpu.sm_count))]

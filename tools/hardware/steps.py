@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..measuring.results import CHECKOUT, BadInput
+from .ledger import SMOKE
 
 TUNING_CANDIDATES = 4
-REHEARSED_MEASUREMENTS = 8  # of each benchmark step
+REHEARSED_QUOTA = 1
+STARTING_SECONDS = 20  # for the benchmark to import torch and let the clocks settle
+WINDING_UP_SECONDS = 15  # for its last measurement and its chart
 _HARDWARE_TESTS = "tests/tools/hardware"
 # These look at the build machine: one needs the nvdisasm wheel, and the other sees how a rehearsal hides the DSL.
 _LEFT_OUT = ("free_of_local_memory", "imports_neither_torch_nor_the_dsl")
@@ -22,46 +25,42 @@ SANITIZER = ("compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "
 class Tests:
     name: str
     selection: tuple[str, ...]
-    timeout: int  # seconds on a GPU, for the step
-    patience: int = 60  # and for one test
+    slot: int  # the seconds on a GPU that it gets before any step gets more
+    patience: int = 30  # for one test
     workers: int = 8  # most of a test's time goes to its float64 reference on the CPU
     sanitized: bool = False
+    least_seconds: int = 20  # that are worth starting with
 
-    @property
-    def least_seconds(self) -> int:
-        """That are worth starting with: tests that are cut short start again from the first."""
-        return self.timeout // 2
-
-    def command(self, workers: int) -> list[str]:
-        """Even one worker is a gain over none, since xdist replaces it when a fault ends it."""
-        plugins = ["-p", "tools.hardware.watchdog", "-p", "no:cacheprovider"]
+    def command(self, workers: int, plugins: Sequence[str] = ()) -> list[str]:
+        options = ["-p", "no:cacheprovider", "--continue-on-collection-errors", *plugins]
         if workers and importlib.util.find_spec("xdist"):
-            plugins += ["-p", "xdist.plugin", "-n", str(workers), "--max-worker-restart", "8"]
+            options += ["-p", "xdist.plugin", "-n", str(workers), "--max-worker-restart", str(sys.maxsize)]
         selection = ["-k", " and ".join(f"not {name}" for name in _LEFT_OUT), *self.selection]
-        return [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-summary", *plugins, *selection]
+        return [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-summary", *options, *selection]
 
 
 @dataclass(frozen=True)
 class Timings:
     name: str
     variants: str
-    timeout: int
-    limit: int | None = None
+    slot: int
+    by_quota: bool = False  # only as many layers of each variant as fit the slot
     least_seconds: int = 45
 
-    def measurements(self, rehearsal: bool) -> int | None:
-        return REHEARSED_MEASUREMENTS if rehearsal else self.limit
+    @property
+    def measuring_seconds(self) -> int:
+        return self.slot - STARTING_SECONDS - WINDING_UP_SECONDS
 
 
 Step = Tests | Timings
 
 _LAYER_VARIANTS = "bare,fused,forward_backward,nchw,tf32,fragments2,fragments1"
 STEPS: tuple[Step, ...] = (
-    Tests("smoke", (f"{_HARDWARE_TESTS}/test_smoke.py",), 150, workers=1),
-    Tests("kernels", ("tests/kernels",), 240),
-    Tests("cases", ("tests/test_cases.py",), 180),
-    Tests("functions", tuple(f"tests/ops/test_{name}.py" for name in ("functions", "autograd", "epilogues")), 180),
-    Tests("streams", (f"{_HARDWARE_TESTS}/test_streams.py", "tests/tuning/test_timer.py"), 120, workers=1),
+    Tests(SMOKE, (f"{_HARDWARE_TESTS}/test_smoke.py",), 30, patience=20, workers=0),
+    Tests("kernels", ("tests/kernels",), 60),
+    Tests("cases", ("tests/test_cases.py",), 45),
+    Tests("functions", tuple(f"tests/ops/test_{name}.py" for name in ("functions", "autograd", "epilogues")), 45),
+    Tests("streams", (f"{_HARDWARE_TESTS}/test_streams.py", "tests/tuning/test_timer.py"), 35, workers=0),
     Tests(
         "sanitizer",
         (
@@ -70,15 +69,16 @@ STEPS: tuple[Step, ...] = (
             "tests/kernels/test_gemm.py::test_swapped_operands",
             "tests/test_cases.py::test_other_types_sample",
         ),
-        180,
+        55,
         patience=120,
         workers=0,
         sanitized=True,
+        least_seconds=40,
     ),
-    Timings("top-layers", _LAYER_VARIANTS, 240, limit=50),
-    Tests("huge", (f"{_HARDWARE_TESTS}/test_huge.py",), 240, workers=1),
-    Timings("models", "model", 450, least_seconds=200),
-    Timings("all-layers", _LAYER_VARIANTS, 3600),
+    Tests("huge", (f"{_HARDWARE_TESTS}/test_huge.py",), 65, patience=60, workers=0),
+    Timings("top-layers", _LAYER_VARIANTS, 190, by_quota=True),
+    Timings("models", "model,training", 525, least_seconds=100),
+    Timings("all-layers", _LAYER_VARIANTS, 0),
 )
 
 

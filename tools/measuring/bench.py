@@ -1,7 +1,7 @@
 """Where measurements are taken: on a GPU, or for a rehearsal in the simulator, where no time is real."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,9 @@ from torch import Tensor
 from cute_kernels.architectures import Gpu
 from cute_kernels.runtime.active import active_driver
 from cute_kernels.tuning.timer import Contender, GraphClock, Timer
+from cute_kernels.tuning.trial import replay_fault
 
+from ..hardware.features import gated
 from .results import REHEARSAL
 
 REHEARSAL_SM_COUNT = 4
@@ -23,22 +25,25 @@ class WrongResult(Exception):
 
 
 class StoppedClock:
-    """Says that everything takes a second."""
+    """Says that everything takes a second. It runs the work only once, in place of the first replay."""
 
     device = torch.device("cpu")
     device_name = REHEARSAL
     l2_bytes = 0
 
-    def capture(self, work: Callable[[], None]) -> None:
-        pass
+    def capture(self, work: Callable[[], None]) -> list[Callable[[], None]]:
+        return [work]
 
-    def seconds(self, captured: None) -> float:
+    def seconds(self, captured: list[Callable[[], None]]) -> float:
+        while captured:
+            captured.pop()()
         return 1.0
 
 
 @dataclass(frozen=True)
 class Bench:
     timer: Timer
+    model_timer: Timer  # one pass in a graph: a model's own activations clear the L2 cache
 
     @property
     def device(self) -> torch.device:
@@ -52,10 +57,27 @@ class Bench:
     def rehearsal(self) -> bool:
         return self.device.type != "cuda"
 
-    def race(self, contenders: Mapping[str, Contender], inputs: Sequence[Tensor]) -> dict[str, Any]:
-        """Each contender's time as `<name>_us`, and the GPU's state just after."""
-        times = self.timer.compare(contenders, inputs)
-        return {f"{name}_us": float(f"{time:.5g}") for name, time in times.items()} | self._sensors()
+    def race(
+        self,
+        timer: Timer,
+        contenders: Mapping[str, Contender],
+        inputs: Sequence[Tensor],
+        expected: Sequence[Tensor],
+        limit: float,
+        repeatable: Collection[str] = (),
+    ) -> dict[str, Any]:
+        """Each contender's time as `<name>_us`, and the GPU's state just after.
+
+        What the timed replays wrote must be within `limit` of `expected`, and if `repeatable`, a direct call's bits.
+        """
+        timings = timer.race(contenders, inputs, spoiled=contenders)
+        sensors = self._sensors()
+        for name, timing in timings.items():
+            for results in timing.written:
+                checked_error(f"a timed replay of {name}", results, expected, limit)
+            if name in repeatable and (fault := replay_fault(timing.written, contenders[name](inputs))):
+                raise WrongResult(f"{name}: {fault}")
+        return {f"{name}_us": rounded(timing.us) for name, timing in timings.items()} | sensors
 
     def is_usable(self) -> bool:
         """After a kernel's fault, every later call in the process fails too."""
@@ -79,12 +101,19 @@ def open_bench(rehearse_arch: str | None = None) -> Iterator[Bench]:
     try:
         with torch.no_grad():
             if rehearse_arch is None:
-                yield Bench(Timer(GraphClock()))
+                clock = GraphClock()
+                with gated():
+                    yield Bench(Timer(clock), Timer(clock, max_calls=1))
             else:
-                with importlib.import_module("tests.simulator").simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT):
-                    yield Bench(Timer(StoppedClock()))
+                simulator, timer = importlib.import_module("tests.simulator"), Timer(StoppedClock(), max_calls=1)
+                with simulator.simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT), gated():
+                    yield Bench(timer, timer)
     finally:
         torch.backends.cudnn.benchmark = earlier
+
+
+def rounded(microseconds: float) -> float:
+    return float(f"{microseconds:.5g}")
 
 
 def checked_error(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> float:

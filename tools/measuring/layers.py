@@ -28,7 +28,7 @@ from cute_kernels.tuning.torch_equivalent import ProductTask, empty_like_task, t
 from cute_kernels.tuning.tuner import fill_for_timing, tune_task
 from cute_kernels.workloads import Layer
 
-from .bench import Bench, WrongResult, checked_error
+from .bench import Bench, WrongResult, checked_error, rounded
 
 # How much a measurement of each variant is worth. Times a layer's share of its model, that orders a run.
 VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "fragments2": 0.5, "fragments1": 0.5}
@@ -37,6 +37,10 @@ _LEAST_SHARE = 0.02  # the smallest layer still counts in a geometric mean
 _FRAGMENTS = {"fragments1": "mma_single", "fragments2": "mma_double"}
 _READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
 _ERROR_LIMIT = 0.02  # eager torch rounds to bfloat16, by up to 0.4%, after each operation
+# Assumed, to fit a run to its time.
+_RACE_SECONDS = 1.0  # to plan, capture and warm up again
+_CALLS_IN_A_RACE = 1000  # at roofline speed: the rounds of every contender, and cuDNN's trials of slow algorithms
+_INDUCTOR_SECONDS = 3.0  # for one pointwise kernel
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,17 @@ class LayerJob:
         requests = (Request(task, gpu.arch.name, gpu.sm_count, self.candidates) for task in self.tasks)
         return [kernel for request in requests for kernel in kernels_for(registry, request)]
 
+    def seconds(self, gpu: Gpu) -> float:
+        """How long it is assumed to take."""
+        races = 1 + (self.candidates > 1)
+        calls = _CALLS_IN_A_RACE * sum(_roofline_seconds(task.problem, gpu) for task in self.tasks)
+        return races * (_RACE_SECONDS + calls + _INDUCTOR_SECONDS * (self.variant == "fused"))
+
     def measure(self, bench: Bench) -> dict[str, Any]:
+        tuning = self._tune(bench)
         # Only float32 gets torch's newer precision switches: once they are set, parts of Inductor refuse to run.
         with torch_settings() if self.problem.dtype == "float32" else nullcontext():
-            return self._tune(bench) | self._race(bench)
+            return self._race(bench) | tuning
 
     def _tune(self, bench: Bench) -> dict[str, Any]:
         task, registry = self.tasks[0], Registry.default()
@@ -85,7 +96,13 @@ class LayerJob:
         outcome = tune_task(task, registry, bench.timer, self.candidates)
         if outcome.wrong:
             raise WrongResult("; ".join(f"{_name(choice)}: {fault}" for choice, fault in outcome.wrong.items()))
-        return {"candidates_us": [[_name(choice), float(f"{us:.5g}")] for choice, us in outcome.times_us.items()]}
+        times = {choice: rounded(us) for choice, us in outcome.times_us.items()}
+        return {
+            "candidates_us": [[_name(choice), us] for choice, us in times.items()],
+            "candidates": [
+                _entry(choice, outcome.predicted_us.get(choice)) | {"us": us} for choice, us in times.items()
+            ],
+        }
 
     def _race(self, bench: Bench) -> dict[str, Any]:
         tasks, inputs, choice = self.tasks, self._inputs(bench.device), self.choice(bench.gpu)
@@ -96,10 +113,12 @@ class LayerJob:
             contenders["compiled"] = _compiled(contenders["torch"], inputs)
         expected = contenders["torch"](inputs)
         errors = {name: checked_error(name, run(inputs), expected, _ERROR_LIMIT) for name, run in contenders.items()}
-        del expected
-        launches = [launch.spec.name for one in bound for launch in one.plan.launches]
-        flops = 2 * sum(task.macs for task in tasks)
-        return bench.race(contenders, inputs) | {"error": errors["ours"], "flops": flops, "launches": launches}
+        return bench.race(bench.timer, contenders, inputs, expected, _ERROR_LIMIT, repeatable=["ours"]) | {
+            "error": errors["ours"],
+            "flops": 2 * sum(task.macs for task in tasks),
+            "launches": [launch.spec.name for one in bound for launch in one.plan.launches],
+            "plans": [_planned(task, one.plan.choice, bench.gpu) for task, one in zip(tasks, bound)],
+        }
 
     def _inputs(self, device: torch.device) -> list[Tensor]:
         forward = self.tasks[0]
@@ -192,6 +211,16 @@ def _compiled(rival: Contender, inputs: Sequence[Tensor]) -> Contender:
     graph = make_fx(lambda *tensors: rival(tensors))(*inputs)
     compiled = torch.compile(graph, fullgraph=True, dynamic=False)
     return lambda tensors: compiled(*tensors)
+
+
+def _planned(task: ProductTask, choice: Choice, gpu: Gpu) -> dict[str, Any]:
+    seconds = planning.predicted_seconds(task, gpu, choice)
+    return {"task": to_json(task)} | _entry(choice, seconds and 1e6 * seconds)
+
+
+def _entry(choice: Choice, predicted_us: float | None) -> dict[str, Any]:
+    """With the task and the GPU, this is all that the cost model takes, so it can be fitted to the results."""
+    return {"choice": to_json(choice), "predicted_us": predicted_us and rounded(predicted_us)}
 
 
 def _label(problem: Problem) -> str:

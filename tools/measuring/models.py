@@ -6,75 +6,109 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cute_kernels as ck
 from cute_kernels.architectures import Gpu
 from cute_kernels.models.compile.backend import compile_graph
-from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.gradients import training_tasks
+from cute_kernels.problems.tasks import Forward, Task
 from cute_kernels.registry import Registry, Request
 from cute_kernels.registry.build import Kernel, kernels_for
 from cute_kernels.tuning.timer import Contender
+from cute_kernels.tuning.torch_equivalent import torch_settings
 
 from .bench import Bench, checked_error
 from .networks import network
 
-MODELS = ("resnet50", "hifigan")
-# The timer sizes its graphs by the bytes that go in and come out. A model's activations are far more, so a result
-# with no memory behind it stands for them; otherwise one graph would hold hundreds of passes.
-_ACTIVATION_BYTES = 1 << 31
+MODEL_VARIANTS = ("model", "training")
+# The seconds that each is assumed to take, nearly all in Inductor's two compilations and cuDNN's trials.
+MODELS = {
+    ("resnet50", "model"): 70,
+    ("hifigan", "model"): 60,
+    ("sd_vae", "model"): 100,
+    ("nnunet", "model"): 95,
+    ("resnet50", "training"): 160,
+}
 _ERROR_OVER_TORCHS = 2  # rounding errors grow with depth, so the yardstick is eager torch's own
+_TORCHS_ERROR_LIMIT = 0.45  # or that yardstick would pass a result of zeros
 
 
 @dataclass(frozen=True)
 class ModelJob:
     workload: str
+    variant: str
     small: bool
     section = "models"
     patience = 400  # seconds
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {"key": f"{self.workload}/model", "workload": self.workload, "variant": "model"}
+        return {"key": f"{self.workload}/{self.variant}", "workload": self.workload, "variant": self.variant}
+
+    def seconds(self, gpu: Gpu) -> float:
+        return MODELS[self.workload, self.variant]
 
     def kernels(self, registry: Registry, gpu: Gpu) -> list[Kernel]:
-        model, x = network(self.workload, self.small, torch.device("meta"))
+        model, x = self._network(torch.device("meta"))
         torch.compiler.reset()
-        ours = _our_routes(model, ck.Report(), ck.Report())
-        with ck.record() as workload, torch.no_grad():
-            for run in ours.values():
-                run(x)
-        requests = (Request(Forward(layer.problem), gpu.arch.name, gpu.sm_count) for layer in workload.layers)
+        tasks: list[Task] = []
+        for name, run in self._our_routes(model, ck.Report(), ck.Report()).items():
+            with ck.record() as workload, torch.no_grad():
+                run([x])
+            for layer in workload.layers:
+                tasks.append(Forward(layer.problem))
+                if self.variant == "training" and name == "converted":  # the backend's plain gradients are among these
+                    tasks += training_tasks(layer.problem)
+        requests = (Request(task, gpu.arch.name, gpu.sm_count) for task in dict.fromkeys(tasks))
         return [kernel for request in requests for kernel in kernels_for(registry, request)]
 
     def measure(self, bench: Bench) -> dict[str, Any]:
-        model, x = network(self.workload, self.small, bench.device)
-        expected = [copy.deepcopy(model).float()(x[:2].float())]
+        model, x = self._network(bench.device)
+        with torch_settings(autotune=False):
+            expected = self._contender(copy.deepcopy(model).float())([x.float()])
         torch.compiler.reset()
         reports = {"ours": ck.Report(), "converted": ck.Report()}
-        routes = _our_routes(model, *reports.values())
-        routes |= {"torch": model, "compiled": torch.compile(model, fullgraph=True, dynamic=False)}
+        routes = self._our_routes(model, *reports.values())
+        routes["torch"] = self._contender(model)
+        routes["compiled"] = self._contender(model, torch.compile(model, fullgraph=True, dynamic=False))
 
-        limit = _ERROR_OVER_TORCHS * checked_error("eager bfloat16", [model(x)[:2]], expected, 0.1)
-        errors = {name: checked_error(name, [run(x)[:2]], expected, limit) for name, run in routes.items()}
+        limit = _ERROR_OVER_TORCHS * checked_error(
+            "eager bfloat16", routes["torch"]([x]), expected, _TORCHS_ERROR_LIMIT
+        )
+        errors = {name: checked_error(name, run([x]), expected, limit) for name, run in routes.items()}
         left = {name: [f"{one.layer}: {one.reason}" for one in fates if one.reason] for name, fates in reports.items()}
-        times = bench.race({name: _contender(run) for name, run in routes.items()}, [x])
+        times = bench.race(bench.model_timer, routes, [x], expected, limit)
         return times | {"input": list(x.shape), "errors": errors, "left_on_torch": left}
 
+    def _network(self, device: torch.device) -> tuple[nn.Module, Tensor]:
+        model, x = network(self.workload, self.small, device)
+        trains = self.variant == "training"
+        return model.train(trains).requires_grad_(trains), x
 
-def _our_routes(model: nn.Module, compiled: ck.Report, converted: ck.Report) -> dict[str, Callable[[Tensor], Tensor]]:
-    # The backend is given as a function, since a checkout that is not installed has no entry point.
-    options: dict[str, Any] = {"report": compiled}
-    return {
-        "ours": torch.compile(model, backend=compile_graph, fullgraph=True, dynamic=False, options=options),
-        "converted": ck.convert(copy.deepcopy(model), report=converted),
-    }
+    def _our_routes(self, model: nn.Module, compiled: ck.Report, converted: ck.Report) -> dict[str, Contender]:
+        # The backend is given as a function, since a checkout that is not installed has no entry point.
+        options: dict[str, Any] = {"report": compiled}
+        ours = torch.compile(model, backend=compile_graph, fullgraph=True, dynamic=False, options=options)
+        return {
+            "ours": self._contender(model, ours),
+            "converted": self._contender(ck.convert(copy.deepcopy(model), report=converted)),
+        }
 
+    def _contender(self, model: nn.Module, compiled: Callable[[Tensor], Any] | None = None) -> Contender:
+        forward = model if compiled is None else compiled
 
-def _contender(run: Callable[[Tensor], Tensor]) -> Contender:
-    activations = torch.empty(_ACTIVATION_BYTES, dtype=torch.uint8, device="meta")
+        def infer(inputs: Sequence[Tensor]) -> list[Tensor]:
+            results = forward(inputs[0])
+            return [results] if isinstance(results, Tensor) else results
 
-    def contender(inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [run(inputs[0]), activations]
+        @torch.enable_grad()
+        def train(inputs: Sequence[Tensor]) -> list[Tensor]:
+            """With no optimiser: its work is the same for all, and it would give each replay other weights."""
+            logits = forward(inputs[0])
+            labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
+            gradients = torch.autograd.grad(F.cross_entropy(logits.float(), labels), list(model.parameters()))
+            return [logits.detach(), *gradients]
 
-    return contender
+        return train if self.variant == "training" else infer

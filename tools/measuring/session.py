@@ -3,7 +3,9 @@
 import faulthandler
 import time
 import traceback
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 from typing import Any, Protocol
 
 from cute_kernels import workloads
@@ -13,14 +15,20 @@ from cute_kernels.registry.build import Kernel
 
 from .bench import Bench
 from .layers import VARIANTS, layer_jobs, shrunk
-from .models import MODELS, ModelJob
+from .models import MODEL_VARIANTS, MODELS, ModelJob
 from .results import Results, Row
 
-ALL_VARIANTS = (*VARIANTS, "model")
+ALL_VARIANTS = (*VARIANTS, *MODEL_VARIANTS)
 _DIED = "the process hung or died during this measurement"
 
 
 class Job(Protocol):
+    @property
+    def workload(self) -> str: ...
+
+    @property
+    def variant(self) -> str: ...
+
     @property
     def section(self) -> str: ...
 
@@ -32,6 +40,9 @@ class Job(Protocol):
     def fields(self) -> Row:
         """What its row says before anything is measured: at least a unique key, the workload and the variant."""
 
+    def seconds(self, gpu: Gpu) -> float:
+        """How long it is assumed to take."""
+
     def kernels(self, registry: Registry, gpu: Gpu) -> list[Kernel]: ...
 
     def measure(self, bench: Bench) -> dict[str, Any]: ...
@@ -42,8 +53,38 @@ def jobs_for(names: Sequence[str], variants: Sequence[str], gpu: Gpu, candidates
     layers = {name: workloads.load(name).layers for name in names or workloads.built_in_names()}
     if small:
         layers = {name: [*map(shrunk, each)] for name, each in layers.items()}
-    models = [ModelJob(name, small) for name in MODELS if name in layers and "model" in variants]
-    return [*layer_jobs(layers, [variant for variant in variants if variant != "model"], gpu, candidates), *models]
+    models = [ModelJob(name, variant, small) for name, variant in MODELS if name in layers and variant in variants]
+    return [*layer_jobs(layers, [variant for variant in variants if variant in VARIANTS], gpu, candidates), *models]
+
+
+def by_quota(jobs: Sequence[Job], quota: int) -> list[Job]:
+    """The best few layers of each variant, then the models.
+
+    Variants take turns, and within one the workloads do, so that a run that is cut short has some of each.
+    """
+    variants = _grouped([job for job in jobs if job.section == "layers"], "variant")
+    layers = _in_turns([_in_turns(_grouped(each, "workload"))[:quota] for each in variants])
+    return layers + [job for job in jobs if job.section != "layers"]
+
+
+def largest_quota(jobs: Sequence[Job], gpu: Gpu, seconds: float) -> int:
+    """That is expected to fit the time, and at least 1."""
+
+    def needed(quota: int) -> float:
+        return sum(job.seconds(gpu) for job in by_quota(jobs, quota))
+
+    return max(1, bisect_right(range(1, len(jobs) + 1), seconds, key=needed))
+
+
+def _grouped(jobs: Sequence[Job], field: str) -> list[list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(getattr(job, field), []).append(job)
+    return list(groups.values())
+
+
+def _in_turns(groups: Sequence[Sequence[Job]]) -> list[Job]:
+    return [job for job in chain(*zip_longest(*groups)) if job]
 
 
 def work_through(jobs: Sequence[Job], bench: Bench, results: Results, deadline: float) -> bool:
@@ -68,11 +109,11 @@ def work_through(jobs: Sequence[Job], bench: Bench, results: Results, deadline: 
                 raise
             outcome = "FAILED"
         else:
-            results.put(job.section, row)
+            results.put(job.section, row | {"took_s": round(time.monotonic() - started, 1)})
             outcome = "rehearsed" if bench.rehearsal else f"{row['torch_us'] / row['ours_us']:.2f}x"
         finally:
             if not bench.rehearsal:
                 faulthandler.cancel_dump_traceback_later()
-        what = f"{fields['workload']} {fields['variant']} {fields.get('layer', '')}"
+        what = f"{job.workload} {job.variant} {fields.get('layer', '')}"
         print(f"{number}/{len(jobs)} {what}: {outcome} ({time.monotonic() - started:.1f} s)", flush=True)
     return True

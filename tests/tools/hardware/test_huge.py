@@ -12,7 +12,9 @@ from cute_kernels import planning
 from cute_kernels.problems import ConvProblem, LinearProblem
 from cute_kernels.problems.tasks import Forward, WeightGradient
 from cute_kernels.runtime import bind
+from cute_kernels.runtime.active import active_driver
 from cute_kernels.tuning.torch_equivalent import empty_like_task
+from tests import harness
 from tests.harness import on_gpu, reference
 from tests.kernels.checks import three_passes
 from tests.test_cases import HUGE_CASES, problem_of
@@ -121,3 +123,24 @@ def test_the_check_accepts_torchs_result_and_counts_wrong_elements(name):
 def test_at_a_reduced_size():
     with on_gpu(sm_count=2) as gpu:
         assert wrong_on(gpu, reduced(HUGE_TASKS["huge_output_over_2p31-Forward"]), slab_elements=3000) == 0
+
+
+def test_a_large_result_keeps_its_canaries_until_it_is_written(monkeypatch):
+    """Large buffers are checked early, to be freed. A workspace comes after the result, and before any launch."""
+    monkeypatch.setattr(harness, "MAX_UNCHECKED_BYTES", 0)
+    task = Forward(ConvProblem((2, 32, 9, 11), (32, 32, 3, 3), padding=1, memory_format="contiguous"))
+    made, full = [], torch.full
+    monkeypatch.setattr(torch, "full", lambda *given, **named: made.append(full(*given, **named)) or made[-1])
+    with pytest.raises(AssertionError, match="wrote outside"), on_gpu(sm_count=2) as gpu:
+        inputs, driver = filled_inputs(task, gpu.device), active_driver()
+        bound, launch = bind(task, inputs), driver.launch
+        assert bound.plan.workspaces
+
+        def overrunning(kernel, geometry, parameters, stream, tensors):
+            result = tensors[len(inputs)]
+            (memory,) = (each for each in made if each.data_ptr() + harness.GUARD_BYTES == result.data_ptr())
+            memory[-1] = 0
+            launch(kernel, geometry, parameters, stream, tensors)
+
+        monkeypatch.setattr(driver, "launch", overrunning)
+        bound(inputs)

@@ -1,15 +1,20 @@
 """Graphs, streams and threads. The tests that the simulator can run build the kernels for all of these."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda.bindings import driver as cuda
 
 import cute_kernels as ck
-from cute_kernels.runtime import forget_plans
-from cute_kernels.runtime.active import active_driver
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.runtime import bind
+from cute_kernels.runtime.active import active_driver, use_driver
+from cute_kernels.runtime.cuda import CudaDriver
 from tests.harness import assert_exact, on_gpu, small_integers
+from tests.kernels.checks import choice_with
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BUSY_CYCLES = 200_000_000  # about a tenth of a second
@@ -50,21 +55,40 @@ def test_threads_that_have_never_used_the_gpu():
             assert_exact(call.result(), expected(seed))
 
 
+def chain_and_cluster(gpu, x, first, second):
+    """Binding a plan with clusters asks the driver how many fit. This one is bound anew each time."""
+    task = Forward(ck.ConvProblem(x.shape, first.shape, padding=1))
+    inputs = [chain(x, first, second).sign(), first]
+    return bind(task, inputs, choice=choice_with(task, gpu, tile_m=64, tile_n=32, multicast="a"))(inputs)[0]
+
+
+def expected_of_cluster(seed):
+    return F.conv2d(expected(seed).sign(), tensors("cpu", seed)[1].double(), padding=1)
+
+
+def test_what_is_captured_has_a_workspace_and_a_cluster():
+    with on_gpu(sm_count=4) as gpu:
+        assert_exact(chain_and_cluster(gpu, *tensors(gpu.device, 0)), expected_of_cluster(0))
+    assert len(gpu.launches) == 4 and gpu.launches[-1].geometry.cluster == 2
+
+
 @needs_a_gpu
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_graph_replays_with_new_values(warm):
-    with on_gpu(sm_count=4) as gpu:
+    # A new driver has no plans, and none of the modules that earlier tests loaded.
+    with use_driver(CudaDriver()), on_gpu(sm_count=4) as gpu:
         inputs, graph = tensors(gpu.device, 0), torch.cuda.CUDAGraph()
-        forget_plans()
         if warm:
-            chain(*inputs)
-        with torch.cuda.graph(graph):
-            result = chain(*inputs)
+            chain_and_cluster(gpu, *inputs)
+        loading = mock.create_autospec(lambda image: None, side_effect=cuda.cuModuleLoadData)
+        with mock.patch.object(cuda, "cuModuleLoadData", loading), torch.cuda.graph(graph):
+            result = chain_and_cluster(gpu, *inputs)
+        assert loading.called != warm
         for seed in (1, 2, 3):
             assert_exact(chain(*tensors(gpu.device, 9)), expected(9))  # points the same plans at other memory
             refill(inputs, tensors(gpu.device, seed))
             graph.replay()
-            assert_exact(result, expected(seed))
+            assert_exact(result, expected_of_cluster(seed))
 
 
 @needs_a_gpu

@@ -54,11 +54,18 @@ def test_every_built_in_layer_shrinks_to_its_own_kind():
             assert (getattr(small, "groups", 1) > 1) == (getattr(layer.problem, "groups", 1) > 1)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "hifigan"])
+@pytest.mark.parametrize("name", ["resnet50", "hifigan", "sd_vae", "nnunet"])
 def test_a_network_has_the_layers_of_its_workload(name):
     def shapes(layers):
         tasks = (Forward(layer.problem.bare()) for layer in layers for _ in range(layer.count))
-        return Counter((task.inputs, task.outputs, getattr(task.problem, "dilation", None)) for task in tasks)
+        return Counter((sizes(task), getattr(task.problem, "dilation", None)) for task in tasks)
+
+    def sizes(task):
+        """A batch of one is the same to a linear layer as none."""
+        return tuple(
+            one.shape[-2:] if isinstance(task.problem, ck.LinearProblem) else one.shape
+            for one in (*task.inputs, *task.outputs)
+        )
 
     model, x = network(name, small=False, device=torch.device("meta"))
     with ck.record() as recorded:

@@ -1,6 +1,7 @@
 import pytest
 
 from tools.measuring import report
+from tools.measuring.models import MODELS
 
 
 def layer(ours, torch, variant="bare", count=1, **more):
@@ -27,8 +28,16 @@ def test_a_slow_layer_misses_the_target_only_above_a_hundredth_of_its_model(caps
 
 
 def test_fused_layers_have_two_rivals_and_each_model_must_beat_its_better_one(capsys):
-    models = [layer(10, 30, "model", compiled_us=11), layer(10, 20, "model", compiled_us=40)]
+    times = {"resnet50": (30, 11), "hifigan": (20, 40), "sd_vae": (9, 8)}
+    models = [
+        layer(10, eager, "model", compiled_us=compiled, workload=name) for name, (eager, compiled) in times.items()
+    ]
     printed = summary(capsys, [layer(10, 20, "fused", compiled_us=9)], models)
     assert "fused eager 1 of 1 0 2.00x 2.00x 1.25x met" in printed
     assert "fused torch.compile 1 of 1 1 0.90x 0.90x 1.10x MISSED" in printed
-    assert "2 of 2 0 1.10x 1.48x 1.15x MISSED" in printed
+    assert "resnet50 model eager or Inductor 1 of 1 0 1.10x 1.10x 1.15x MISSED hifigan" in printed
+    assert printed.endswith("2.00x 2.00x 1.15x met sd_vae model eager or Inductor 1 of 1 1 0.80x 0.80x")
+
+
+def test_every_model_is_reported():
+    assert [(one.workload, one.variant) for one in report.COMPARISONS if one.workload] == [*MODELS]
