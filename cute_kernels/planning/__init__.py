@@ -1,7 +1,7 @@
 """From tasks to plans: routes, kernel configurations and their cost. Pure functions, with no tensors and no DSL."""
 
 from .gemm.cost import Estimate, estimate
-from .planner import choices, plan, predicted_seconds, tuning_candidates
+from .planner import choices, plan, predicted_seconds, rank, tuning_candidates
 from .simt.copies import copy_kernels
 
-__all__ = ["Estimate", "choices", "copy_kernels", "estimate", "plan", "predicted_seconds", "tuning_candidates"]
+__all__ = ["Estimate", "choices", "copy_kernels", "estimate", "plan", "predicted_seconds", "rank", "tuning_candidates"]

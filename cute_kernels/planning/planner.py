@@ -10,9 +10,10 @@ from ..specs.gemm import GemmSpec
 from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
 from .contraction import Contraction, contraction_of
 from .gemm.launches import plan_gemm
-from .gemm.ranking import check_choice, choice_seconds, ranked_choices
-from .gemm.routes import is_depthwise, route_names, take_route
+from .gemm.ranking import check_choice, gemm_ways
+from .gemm.routes import is_depthwise, route_standings, take_route
 from .plans import Choice, Placement, Plan, PlanBuilder
+from .ranking import OnlyWay, Ranking, Way
 from .region import Region
 from .simt.copies import copy
 from .simt.depthwise import plan_depthwise
@@ -20,12 +21,20 @@ from .simt.pointwise import plan_pointwise, pointwise
 from .simt.sums import plan_sum
 
 
-def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
-    """Every legal way to run the task, the most promising first."""
+def rank(task: Task, gpu: Gpu) -> Ranking:
     only = _only_route(task)
     if only is None and isinstance(task, Product):
-        return ranked_choices(contraction_of(task, *_regions(task, None)), gpu)
-    return iter([Choice(str(only))])
+        return Ranking(_ways(contraction_of(task, *_regions(task, None)), gpu))
+    return Ranking([OnlyWay(str(only))])
+
+
+def _ways(contraction: Contraction, gpu: Gpu) -> list[Way]:
+    return [*gemm_ways(contraction, gpu)]
+
+
+def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
+    """Every way to run the task that is worth compiling, the most promising first."""
+    return (candidate.choice for candidate in rank(task, gpu))
 
 
 def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
@@ -42,12 +51,12 @@ def predicted_seconds(task: Task, gpu: Gpu, choice: Choice) -> float | None:
     """The cost model's time for a choice, or None for a route without tensor cores, which it does not model."""
     if choice.kernel is None or not isinstance(task, Product):
         return None
-    return choice_seconds(contraction_of(task, *_regions(task, None)), gpu, choice)
+    return rank(task, gpu).seconds(choice)
 
 
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
     """`placements` are the inputs', then the outputs'. A tensor with none is dense, in the task's memory format."""
-    choice = choice or next(choices(task, gpu))
+    choice = choice or rank(task, gpu).best.choice
     inputs, outputs = _regions(task, placements)
     builder, only = PlanBuilder(gpu, len(inputs) + len(outputs)), _only_route(task)
     if only is not None and choice != Choice(only):
@@ -79,7 +88,7 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
         pointwise(builder, contraction.epilogue, None, contraction.operands, contraction.results, "finish an empty sum")
     elif only == "depthwise":
         plan_depthwise(builder, contraction)
-    elif choice.route not in route_names(contraction):
+    elif choice.route not in route_standings(contraction):
         raise ValueError(f"{choice} cannot run this problem")
     else:
         route = take_route(builder, contraction, choice.route)
@@ -89,8 +98,8 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
 
 
 def _regions(task: Task, placements: Sequence[Placement] | None) -> tuple[list[Region], list[Region]]:
-    tensors, rank = (*task.inputs, *task.outputs), len(task.outputs[0].shape)
-    dense = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in tensors]
+    tensors, axes = (*task.inputs, *task.outputs), len(task.outputs[0].shape)
+    dense = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == axes)) for t in tensors]
     placed = [*placements, *dense[len(placements) :]] if placements else dense
     regions = [
         Region(buffer, tensor.dtype, tensor.shape, tuple(placement.strides), 0, placement.alignment)

@@ -10,7 +10,7 @@ from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import GemmSpec
 from ...specs.mainloops import SLAB, WARPGROUP, WarpMma
 from ..plans import Plan
-from .configurations import Configuration
+from .configurations import Configuration, multicasts
 from .lowering import Lowering
 from .tiling import Tiling
 
@@ -28,6 +28,7 @@ CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
 SINGLE_BUFFER_PENALTY = 1.2  # assumed: MMAs wait for fragments that a second buffer would have prefetched
 LAUNCH_SECONDS = 2e-6  # assumed: one more short kernel in the stream
 OVERLAP_LOSS = 0.2  # assumed: of two activities that overlap, this share of the shorter is not hidden
+_BELOW_ROUNDING = 1 - 1e-9
 
 
 @lru_cache(maxsize=256)
@@ -50,19 +51,35 @@ class GemmCost:
         tensors = (contraction.image, contraction.filters, contraction.features)
         self.tensor_bytes = sum(region.nbytes for region in (*tensors, *contraction.results[1:], *contraction.operands))
 
-    def seconds(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int) -> float:
-        """`spec` is the configuration's, multicast aside."""
+    def seconds(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int, partial: bool) -> float:
+        """`spec` is the configuration's, multicast aside. With `partial`, a second launch finishes its sums."""
+        total = self._beside_memory(self._cycles(spec, config, tiling, splits, partial))
+        return total + pass_seconds(4 * splits * self.result_size, self.gpu) if partial else total
+
+    def step_floor(self, spec: GemmSpec, config: Configuration) -> float:
+        """The fewest cycles that a K step of this tile adds, at any size and with any multicast."""
+        shared = (config._replace(multicast=each) for each in multicasts(self.lowering, self.gpu, config))
+        alone = Tiling(cluster=1, rows=1, columns=1, total=1, clusters=1, steps=1)
+        return _overlapped(self._math_cycles(spec), min(self._load_cycles(each, alone, 1, 0) for each in shared))
+
+    def at_least(self, step_floor: float, alone: Tiling, splitting: bool) -> float:
+        """A lower bound of `seconds` for a tile, given its tiling with no multicast and no split.
+
+        Ranking scores only the tiles whose bound is below the best time so far, so it must follow `seconds`.
+        """
+        tile_cycles = step_floor * alone.steps / self.lowering.phases * _BELOW_ROUNDING
+        bound = self._beside_memory(alone.waves * tile_cycles + MEMORY_LATENCY_CYCLES)
+        if not splitting:
+            return bound
+        spread = self._beside_memory(alone.total / self.gpu.sm_count * tile_cycles + MEMORY_LATENCY_CYCLES)
+        return min(bound, spread + pass_seconds(4 * 2 * self.result_size, self.gpu))
+
+    def _beside_memory(self, cycles: float) -> float:
         arch = self.gpu.arch
-        compute = self._cycles(spec, config, tiling, splits) / arch.clock_hz
-        memory = self.tensor_bytes / arch.memory_bytes_per_second
-        total = max(compute, memory) + OVERLAP_LOSS * min(compute, memory)
-        return total + pass_seconds(4 * splits * self.result_size, self.gpu) if self._is_partial(splits) else total
+        return _overlapped(cycles / arch.clock_hz, self.tensor_bytes / arch.memory_bytes_per_second)
 
-    def _is_partial(self, splits: int) -> bool:
-        return splits > 1 or self.lowering.defers_epilogue
-
-    def _cycles(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int) -> float:
-        steps, partial = -(-tiling.steps // splits) / self.lowering.phases, self._is_partial(splits)
+    def _cycles(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int, partial: bool) -> float:
+        steps = -(-tiling.steps // splits) / self.lowering.phases
         math = steps * self._math_cycles(spec)
         load = self._load_cycles(config, tiling, steps, 4 if partial else self.result_bytes)
         instructions = (1 if partial else self.instructions) * config.tile_m * spec.result_columns / WARPGROUP
@@ -99,6 +116,10 @@ class GemmCost:
         if self.lowering.route == "gather":
             issue += MEMORY_LATENCY_CYCLES + int(step_bytes) // 32
         return max(steps * issue, (steps * step_bytes + config.tile_m * config.tile_n * result_bytes) / rate)
+
+
+def _overlapped(one: float, other: float) -> float:
+    return one + OVERLAP_LOSS * other if one > other else other + OVERLAP_LOSS * one
 
 
 def _l2_bytes_per_cycle(gpu: Gpu) -> float:

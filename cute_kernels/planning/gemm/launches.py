@@ -23,9 +23,18 @@ def is_partial(lowerings: Sequence[Lowering], splits: int) -> bool:
     return splits > 1 or first.defers_epilogue or (len(lowerings) > 1 and first.computes is Pass.WGRAD)
 
 
+def writes_partials(lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> bool:
+    """A kernel that was built for splits also serves a size that has none."""
+    demands = lowerings[0].demands
+    return is_partial(lowerings, splits) or (spec.results, len(spec.operands)) != (
+        demands.results,
+        len(demands.operands),
+    )
+
+
 def plan_gemm(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> None:
     """`lowerings` are the pieces of one contraction."""
-    if not is_partial(lowerings, splits):
+    if not writes_partials(lowerings, spec, splits):
         for lowering in lowerings:
             _plan_whole(builder, lowering, spec)
     elif lowerings[0].computes is Pass.WGRAD:

@@ -132,7 +132,7 @@ class Lowering:
     def operands(self) -> tuple[GemmOperand, ...]:
         """The cheapest access that each operand's shape allows. Its strides must not change the kernel."""
         contraction, chosen = self.contraction, []
-        ring_is_free = not self.tf32 and self.phases == 1 and self.route in ("gemm", "im2col")
+        ring_is_free = self._has_ring
         for region, full_size in zip(contraction.operands, contraction.full_size):
             if full_size and ring_is_free and region.dtype == contraction.dtype:
                 access, ring_is_free = "tile", False
@@ -142,3 +142,27 @@ class Lowering:
                 access = "strided" if full_size or prod(region.shape[:-1]) > 1 else "channel"
             chosen.append(GemmOperand(region.dtype, access))
         return tuple(chosen)
+
+    @cached_property
+    def accesses(self) -> tuple[tuple[str, ...], ...]:
+        """Every access that can read each operand. Its kernel may have been built where the shape allowed less."""
+        contraction, legal = self.contraction, []
+        for region in contraction.operands:
+            accesses = ["pixel"] * (region.shape[-1] == 1)
+            if region.shape[-1] == contraction.results[0].shape[-1]:
+                accesses += ["strided"] + ["channel"] * (prod(region.shape[:-1]) == 1)
+                accesses += ["tile"] * (self._has_ring and region.dtype == contraction.dtype)
+            legal.append(tuple(accesses))
+        return tuple(legal)
+
+    def accepts(self, operands: tuple[GemmOperand, ...]) -> bool:
+        return (
+            [each.dtype for each in operands] == [each.dtype for each in self.demands.operands]
+            and all(each.access in legal for each, legal in zip(operands, self.accesses))
+            and sum(each.access == "tile" for each in operands) <= 1
+        )
+
+    @property
+    def _has_ring(self) -> bool:
+        """Whether TMA can load one operand, tile by tile."""
+        return not self.tf32 and self.phases == 1 and self.route in ("gemm", "im2col")

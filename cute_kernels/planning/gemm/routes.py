@@ -1,6 +1,7 @@
 """Routes: the ways in which a contraction can reach the tensor cores."""
 
 from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 from ...errors import UnsupportedProblem
@@ -11,9 +12,15 @@ from ..plans import PlanBuilder
 from ..region import Region
 from .lowering import Lowering, is_pointwise
 from .slicing import MAX_PIXELS, pieces
-from .stems import unfoldable_axes, unfolded
+from .stems import is_worth_unfolding, unfoldable_axes, unfolded
 
 MAX_SWAPPED_ROWS = 256  # one tile of N
+
+
+class Standing(Enum):
+    PLAUSIBLE = "it may be the fastest"
+    LEGAL = "it is never the fastest, but tuning and tests may ask for it"
+    STAND_IN = "it is taken only where its kernels were built for another size"
 
 
 class Route(NamedTuple):
@@ -33,19 +40,22 @@ def _simplified(contraction: Contraction) -> Contraction:
         if axis.outputs == 1:  # a data gradient still gains from phases, which skip the taps that miss
             axis = axis._replace(stride=min(axis.stride, axis.extent) if contraction.computes is Pass.DGRAD else 1)
         axes.append(axis._replace(dilation=1) if axis.taps == 1 else axis)
-    return replace(contraction, axes=tuple(axes))
+    return contraction if tuple(axes) == contraction.axes else replace(contraction, axes=tuple(axes))
 
 
-def route_names(contraction: Contraction) -> list[str]:
+def route_standings(contraction: Contraction) -> dict[str, Standing]:
+    """Every route that can run it."""
     contraction = _simplified(contraction)
-    names = [_direct_route(pieces(contraction))]
-    if names == ["gemm"]:
-        rows = contraction.features.size // contraction.features.shape[-1]
-        if contraction.computes is Pass.FPROP and contraction.groups == 1 and rows <= MAX_SWAPPED_ROWS:
-            names.append("swapped")
-        if contraction.axes:  # never better, but a registry may have nothing else
-            names.append("im2col")
-    return names + [f"unfold{count}" for count in unfoldable_axes(contraction)]
+    routes = {_direct_route(pieces(contraction)): Standing.PLAUSIBLE}
+    if "gemm" in routes:
+        if contraction.computes is Pass.FPROP and contraction.groups == 1:
+            few_rows = contraction.features.size // contraction.features.shape[-1] <= MAX_SWAPPED_ROWS
+            routes["swapped"] = Standing.PLAUSIBLE if few_rows else Standing.STAND_IN
+        if contraction.axes:
+            routes["im2col"] = Standing.LEGAL
+    for count in unfoldable_axes(contraction):
+        routes[f"unfold{count}"] = Standing.PLAUSIBLE if is_worth_unfolding(contraction, count) else Standing.STAND_IN
+    return routes
 
 
 def take_route(builder: PlanBuilder, contraction: Contraction, name: str) -> Route:

@@ -84,11 +84,11 @@ class Stager:
 
     def operand(self, region: Region, access: str) -> OperandArguments:
         region = by_group(region, self.contraction.groups)
-        if access == "tile":
-            rows = self._arranged(region, as_rows, "an operand")
-            return OperandArguments(tiled_argument(rows, self.spec.chunk_stage.box), None, None)
         lead, channels = self.contraction.results[0].shape[:-1], region.shape[-1]
         whole = (*lead, *region.shape[-2:])
+        if access == "tile":
+            rows = self._arranged(region if region.shape == whole else region.expand(whole), as_rows, "an operand")
+            return OperandArguments(tiled_argument(rows, self.spec.chunk_stage.box), None, None)
         if len(coalesce(lead, region.expand(whole).strides[:-2])) > ROW_MODES:
             region = self._copied(region.expand(whole), "an operand")
         elif access != "pixel" and not _holds_pairs(region):

@@ -25,15 +25,16 @@ def _unfolded_shape(contraction: Contraction, count: int) -> tuple[int, ...]:
     return (contraction.image.shape[0], *extents, round_up(channels, 8))
 
 
-def unfoldable_axes(contraction: Contraction) -> list[int]:
-    """The numbers of axes whose unfolding is worth considering."""
+def unfoldable_axes(contraction: Contraction) -> range:
+    """The numbers of axes that can be unfolded."""
     if contraction.computes is Pass.DGRAD or contraction.groups > 1 or contraction.group_channels >= 8:
-        return []
-    if is_pointwise(contraction.axes):
-        return []
+        return range(0)
+    return range(1, len(contraction.axes) + 1)
+
+
+def is_worth_unfolding(contraction: Contraction, count: int) -> bool:
     size = sum(prod(r.shape[:-1]) * round_up(r.shape[-1], 8) for r in (contraction.image, contraction.features))
-    counts = range(1, len(contraction.axes) + 1)
-    return [count for count in counts if prod(_unfolded_shape(contraction, count)) <= MAX_GROWTH * size]
+    return not is_pointwise(contraction.axes) and prod(_unfolded_shape(contraction, count)) <= MAX_GROWTH * size
 
 
 def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tuple[Contraction, Region | None]:

@@ -1,0 +1,119 @@
+"""The kernels that a lowering can run on. None of this depends on the batch or the image's size, so it is kept."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from ...architectures import Gpu
+from ...epilogue import ACCUMULATOR, Result
+from ...specs.gemm import PARTIAL_SUMS, GemmSpec
+from ..contraction import Pass
+from ..ranking import Kernels
+from .configurations import Configuration, b_run, configurations, mainloops, multicasts, spec_for
+from .cost import GemmCost
+from .lowering import Demands, Lowering
+
+
+class Variant(NamedTuple):
+    """A tile with one kind of multicast. A kernel that is not on offer is None."""
+
+    config: Configuration
+    whole: GemmSpec | None
+    partial: GemmSpec | None
+
+
+@dataclass
+class Tile:
+    config: Configuration  # without multicast
+    spec: GemmSpec  # what the cost model reads
+    step_cycles: float  # at least
+    family: "Family"
+    held: tuple[Variant, ...] = ()  # if only these are on offer
+
+    @cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        lowering, gpu = self.family.lowering, self.family.gpu
+        configs = (self.config._replace(multicast=each) for each in multicasts(lowering, gpu, self.config))
+        return self.held or tuple(
+            Variant(config, *(spec_for(lowering.demands, gpu.arch, config, partial) for partial in (False, True)))
+            for config in configs
+        )
+
+
+@dataclass(frozen=True)
+class Family:
+    """Lowerings that run on the same kernels."""
+
+    lowering: Lowering = field(compare=False)  # any one of them
+    gpu: Gpu
+    demands: Demands
+    accesses: tuple[tuple[str, ...], ...]
+    computes: Pass
+    viewed_channels: int
+
+    @staticmethod
+    def of(lowering: Lowering, gpu: Gpu) -> "Family":
+        facts = lowering.demands, lowering.accesses, lowering.computes, lowering.viewed_channels
+        return _first_of_its_kind(Family(lowering, gpu, *facts))
+
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        loops = mainloops(self.lowering, self.gpu.arch)
+        return [self._tile(config) for loop in loops for config in configurations(self.lowering, self.gpu.arch, loop)]
+
+    @cached_property
+    def plausible_tiles(self) -> list[Tile]:
+        """Leaves out K steps that a longer one beats, and a slower mainloop."""
+        lowering, arch, tiles = self.lowering, self.gpu.arch, []
+        fewest: dict[tuple[int, int, bool], int] = {}
+        every = mainloops(lowering, arch)
+        for loop in (loop for loop in every if type(loop) is type(every[0])):
+            for config in configurations(lowering, arch, loop):
+                shape = (config.tile_m, config.tile_n, config.pingpong)
+                depth = 0 if self.computes is Pass.WGRAD else lowering.steps(config.tile_k) * config.tile_k
+                if shape not in fewest or depth < fewest[shape]:
+                    fewest[shape] = depth
+                    tiles.append(self._tile(config))
+        return tiles
+
+    @lru_cache(maxsize=4096)  # noqa: B019 - families are kept anyway
+    def tiles_among(self, kernels: Kernels) -> list[Tile]:
+        """One for each of the kernels that fits, in an order that is the same in every process."""
+        tiles = []
+        for spec in kernels:
+            if isinstance(spec, GemmSpec) and spec.results in (self.demands.results, PARTIAL_SUMS):
+                forms = [spec if self.kernel_like(spec, partial) == spec else None for partial in (False, True)]
+                if any(forms):
+                    tiles.append(self.tile_of(Variant(Configuration.of(spec), *forms)))
+        return sorted(tiles, key=lambda tile: repr(tile.held))
+
+    def tile_of(self, held: Variant) -> Tile:
+        return replace(self._tile(held.config._replace(multicast=""), held.whole or held.partial), held=(held,))
+
+    def kernel_like(self, spec: GemmSpec, partial: bool) -> GemmSpec | None:
+        """What planning would make with this one's configuration and its way of reading the operands, if anything."""
+        config, arch, demands = Configuration.of(spec), self.gpu.arch, self.demands
+        if config.run != b_run(self.lowering, spec.tile_n):
+            return None
+        if config.multicast not in multicasts(self.lowering, self.gpu, config):
+            return None
+        if partial:  # such a kernel has no epilogue, so it may have been made for a lighter one
+            bare = demands._replace(results=(Result(ACCUMULATOR, demands.dtype),), operands=())
+            return spec_for(demands, arch, config, True) or spec_for(bare, arch, config, True)
+        if spec.operands != demands.operands and not self.lowering.accepts(spec.operands):
+            return None
+        return spec_for(demands._replace(operands=spec.operands), arch, config)
+
+    def _tile(self, config: Configuration, otherwise: GemmSpec | None = None) -> Tile:
+        spec = spec_for(self.demands, self.gpu.arch, config) or otherwise
+        assert spec is not None
+        return Tile(config, spec, self._cost.step_floor(spec, config), self)
+
+    @cached_property
+    def _cost(self) -> GemmCost:
+        return GemmCost(self.lowering, self.gpu)
+
+
+@lru_cache(maxsize=4096)
+def _first_of_its_kind(family: Family) -> Family:
+    return family

@@ -1,0 +1,97 @@
+"""Orders a task's choices by the cost model, and scores no more of them than the caller reads."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from ..specs.kernel import KernelSpec
+from .plans import Choice
+
+MARGIN = 1.15  # a kernel that exists is as good as the best, if its time is within this factor
+
+Kernels = frozenset[KernelSpec]
+
+
+class Candidate(NamedTuple):
+    seconds: float
+    choice: Choice
+
+
+class Prospect(NamedTuple):
+    """Candidates that are not scored yet."""
+
+    at_least: float  # seconds, of each of them
+    candidates: Callable[[], Iterable[Candidate]]
+
+
+class Way(Protocol):
+    """One route with one kind of kernel."""
+
+    def prospects(self, plausible: bool) -> Iterable[Prospect]:
+        """The choices that could be the best, or all that are worth compiling."""
+
+    def prospects_among(self, kernels: Kernels) -> Iterable[Prospect]:
+        """The choices that run on one of these kernels, though it may have been built for another size."""
+
+    def seconds(self, choice: Choice) -> float | None:
+        """None if the choice is another way's. Raises ValueError if it is illegal."""
+
+
+class OnlyWay(NamedTuple):
+    """Of a task that leaves nothing to choose. The cost model does not cover it."""
+
+    route: str
+
+    def prospects(self, plausible: bool) -> Iterable[Prospect]:
+        return [Prospect(0.0, lambda: [Candidate(0.0, Choice(self.route))])]
+
+    def prospects_among(self, kernels: Kernels) -> Iterable[Prospect]:
+        return self.prospects(True)
+
+    def seconds(self, choice: Choice) -> float | None:
+        return 0.0 if choice == Choice(self.route) else None
+
+
+class Ranking:
+    def __init__(self, ways: Sequence[Way]) -> None:
+        self._ways = ways
+
+    @cached_property
+    def best(self) -> Candidate:
+        return next(iter(self))
+
+    def __iter__(self) -> Iterator[Candidate]:
+        """The plausible choices, best first. Then the rest."""
+        seen = set()
+        for plausible in (True, False):
+            for candidate in _best_first(each for way in self._ways for each in way.prospects(plausible)):
+                if candidate.choice not in seen:
+                    yield candidate
+                    seen.add(candidate.choice)
+
+    def among(self, kernels: Kernels) -> Iterator[Candidate]:
+        """The choices whose tensor-core kernel, if they have one, is one of these. Best first."""
+        return _best_first(each for way in self._ways for each in way.prospects_among(kernels))
+
+    def seconds(self, choice: Choice) -> float:
+        for way in self._ways:
+            if (seconds := way.seconds(choice)) is not None:
+                return seconds
+        raise ValueError(f"{choice} cannot run this problem")
+
+    def regret(self, seconds: float) -> float:
+        """A time as a multiple of the best."""
+        return seconds / self.best.seconds if seconds else 1.0
+
+
+def _best_first(prospects: Iterable[Prospect]) -> Iterator[Candidate]:
+    """Equal times keep the order in which they were offered."""
+    scored: list[tuple[float, int, int, Candidate]] = []
+    for number, prospect in sorted(enumerate(prospects), key=lambda pair: pair[1].at_least):
+        while scored and scored[0][0] < prospect.at_least:
+            yield heapq.heappop(scored)[-1]
+        for place, candidate in enumerate(prospect.candidates()):
+            heapq.heappush(scored, (candidate.seconds, number, place, candidate))
+    while scored:
+        yield heapq.heappop(scored)[-1]

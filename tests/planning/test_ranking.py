@@ -1,0 +1,37 @@
+"""The lazy ranking against scoring everything."""
+
+from itertools import islice
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cute_kernels import planning
+from cute_kernels.architectures import ARCHITECTURES, Gpu
+from cute_kernels.problems import LinearProblem
+from tests.kernels.checks import three_passes
+
+from .test_planner import conv_problems
+
+SIZES = st.sampled_from([1, 8, 24, 100, 257, 1000, 4096, 14336])
+LINEARS = st.builds(lambda m, n, k: LinearProblem((m, k), (n, k), bias=True, activation="gelu"), SIZES, SIZES, SIZES)
+GPUS = st.builds(Gpu.named, st.sampled_from(list(ARCHITECTURES)), st.sampled_from([None, None, 3, 114]))
+
+
+@settings(max_examples=40)
+@given(conv_problems() | LINEARS, GPUS)
+def test_no_candidate_is_faster_than_its_bound(problem, gpu):
+    for task in three_passes(problem):
+        for way in planning.rank(task, gpu)._ways:
+            for prospect in way.prospects(plausible=True):
+                assert all(prospect.at_least <= candidate.seconds for candidate in prospect.candidates())
+
+
+@settings(max_examples=15)
+@given(conv_problems() | LINEARS, GPUS)
+def test_a_choice_has_one_time_however_it_is_reached(problem, gpu):
+    for task in three_passes(problem):
+        ranking = planning.rank(task, gpu)
+        candidates = list(islice(ranking, 0, 40, 5))
+        among = list(ranking.among(frozenset(choice.kernel for _, choice in candidates)))
+        assert set(candidates) <= set(among) and among == sorted(among, key=lambda candidate: candidate.seconds)
+        assert all(ranking.seconds(choice) == seconds for seconds, choice in among)
