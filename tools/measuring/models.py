@@ -32,7 +32,7 @@ MODELS = {
     ("resnet50", "training"): 160,
 }
 _ERROR_OVER_TORCHS = 2  # rounding errors grow with depth, so the yardstick is eager torch's own
-_TORCHS_ERROR_LIMIT = 0.45  # or that yardstick would pass a result of zeros
+_LARGEST_ERROR = 0.9  # a result of zeros never passes, though a ReLU that rounding flips moves gradients far
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,8 @@ class ModelJob:
         routes["torch"] = self._contender(model)
         routes["compiled"] = self._contender(model, torch.compile(model, fullgraph=True, dynamic=False))
 
-        limit = _ERROR_OVER_TORCHS * checked_error(
-            "eager bfloat16", routes["torch"]([x]), expected, _TORCHS_ERROR_LIMIT
-        )
+        torchs_error = checked_error("eager bfloat16", routes["torch"]([x]), expected, _LARGEST_ERROR)
+        limit = min(_ERROR_OVER_TORCHS * torchs_error, _LARGEST_ERROR)
         errors = {name: checked_error(name, run([x]), expected, limit) for name, run in routes.items()}
         left = {name: [f"{one.layer}: {one.reason}" for one in fates if one.reason] for name, fates in reports.items()}
         times = bench.race(bench.model_timer, routes, [x], expected, limit)

@@ -23,7 +23,7 @@ _NETWORKS: dict[str, tuple[_Sized, _Sized]] = {
     "nnunet": ((UNet3d, (2, 1, 128, 128, 128)), (lambda: UNet3d((8, 16)), (1, 1, 4, 4, 4))),
 }
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
-_BRANCH_GAIN = 0.1  # with a gain of 1, rounding errors swamp the gradients of a deep network with random weights
+_BRANCH_GAIN = 0.1  # each block starts near the identity, as usual, which keeps rounding errors from compounding
 
 
 def network(name: str, small: bool, device: torch.device) -> tuple[nn.Module, Tensor]:
