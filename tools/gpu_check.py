@@ -17,11 +17,11 @@ from cute_kernels.architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
 from cute_kernels.registry import Registry
 from cute_kernels.registry.build import BuildError
 from cute_kernels.workloads import WorkloadError, built_in_names
-from tools.hardware import bundle, ledger
-from tools.hardware.record import FAILED, PASSED, SKIPPED, Record
+from tools.hardware import bundle
+from tools.hardware.record import PASSED, SKIPPED, Record
 from tools.hardware.runner import Runner, local_gpu_name
 from tools.hardware.schedule import BUDGET
-from tools.hardware.steps import STEPS, steps_named
+from tools.hardware.steps import STEPS, Timings, steps_named
 from tools.measuring.report import print_report
 from tools.measuring.results import CHECKOUT, FAILED_STATUS, OUT_OF_TIME_STATUS, REHEARSAL, BadInput
 
@@ -85,13 +85,16 @@ def run(options: argparse.Namespace) -> int:
         record.begin(header, gpu, usual, options.restart)
         Runner(manifest, record, Path(scratch), deadline).run(steps, again=bool(options.steps))
 
-    print_report(record.combined(gpu), every_row=False)
+    results = record.combined(gpu)
+    print_report(results, every_row=False)
     outcomes = {step.name: record.outcome(step.name) or "not run" for step in steps}
     for name, outcome in outcomes.items():
         print(f"{name:10} {outcome:10} {record.row(name).get('detail', '')}")
     print("Results and log:", record.folder, *([] if options.rehearse else record.publish()), sep="\n  ")
     # A step that has yet to finish may have failures already.
-    if FAILED in outcomes.values() or any(record.ledger(name).tests(ledger.FAILED) for name in outcomes):
+    failures = [row["key"] for row in results["failures"]]
+    timed = any(isinstance(step, Timings) for step in steps)
+    if any(key.removeprefix("step/") in outcomes if key.startswith("step/") else timed for key in failures):
         return FAILED_STATUS
     return 0 if set(outcomes.values()) <= {PASSED, SKIPPED} else OUT_OF_TIME_STATUS
 

@@ -48,7 +48,7 @@ class Record:
 
     def copy_from(self, other: "Record") -> None:
         """In place of this folder's results. The copies can be written, even if the originals cannot."""
-        if other.folder != self.folder:
+        if other.folder != self.folder and other._check.exists():
             self._clear()
             self.folder.mkdir(parents=True, exist_ok=True)
             for path in other._files():

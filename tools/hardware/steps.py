@@ -64,7 +64,7 @@ STEPS: tuple[Step, ...] = (
     Tests(
         "sanitizer",
         (
-            f"{_HARDWARE_TESTS}/test_smoke.py",
+            f"{_HARDWARE_TESTS}/test_streams.py::test_what_is_captured_has_a_workspace_and_a_cluster",
             "tests/kernels/test_gemm.py::test_phases_of_unequal_length_share_one_launch",
             "tests/kernels/test_gemm.py::test_swapped_operands",
             "tests/test_cases.py::test_other_types_sample",

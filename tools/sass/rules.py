@@ -158,6 +158,7 @@ RULES: tuple[Callable[[Compiled], Iterator[str]], ...] = (
     fits_an_sm,
     loads_are_coherent,
     waits_before_global_memory,
+    waits_before_releasing,
 )
 GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
     instructions_of_the_spec,

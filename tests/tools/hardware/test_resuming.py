@@ -92,6 +92,12 @@ def test_a_second_machine_of_the_same_kind_goes_on(visit, tmp_path):
     assert all(path.stat().st_mode & 0o200 for path in (tmp_path / "check" / "results").iterdir())
 
 
+def test_a_failed_measurement_counts_before_its_step_has_finished(visit, monkeypatch):
+    put = Results.put
+    monkeypatch.setattr(Results, "put", lambda self, section, row: put(self, "failures", row | {"error": "wrong"}))
+    assert visit(H100).status == 4
+
+
 def test_an_h200_goes_on_from_an_h100_and_their_times_stay_apart(visit, tmp_path):
     _, second = visit(H100), visit(H200)
     assert second.done == ["c", "a"]  # first what the H100 left of its step, and then the rest of its own

@@ -46,7 +46,7 @@ def probing(request):
 
 
 def check(gpu, task, route, **wanted):
-    check_exact(gpu, task, choice_with(task, gpu, route, **{"tile_m": 64, "tile_n": 32, "fragments": 0, **wanted}))
+    check_exact(gpu, task, choice_with(task, gpu, route, **{"tile_m": 64, "tile_n": 32, "mainloop": "wgmma", **wanted}))
 
 
 def conv(rank, width, taps, **along_width):
@@ -69,7 +69,7 @@ def test_wgmma(probing):
 
 def test_warp_mma(probing):
     with probing({"launch"}) as gpu:
-        check(gpu, THIN, "swapped", tile_n=16, fragments=2)
+        check(gpu, THIN, "swapped", tile_n=16, mainloop="mma_double")
 
 
 def test_tma_store(probing):

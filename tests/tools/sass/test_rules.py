@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES
 from cute_kernels.registry import Registry, build
 from cute_kernels.specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
@@ -76,6 +77,12 @@ def test_a_sound_kernel_keeps_every_rule_and_its_k_loops_are_found(spec, mma, co
     assert listing.depth(kernel.consumer_loop) == listing.depth(kernel.producer_loop) == 2
 
 
+def test_kernels_without_tensor_cores_wait_first_too():
+    for spec in planning.copy_kernels("bfloat16"):
+        listing = compiled(spec).listing
+        assert broken(compiled(spec)) == [] and listing.find("PREEXIT") and listing.find("LDG")
+
+
 @pytest.mark.parametrize("bits", [32, 64])
 def test_division_in_the_producers_loop(tmp_path, bits):
     loads = f".reg .u{bits} n, d; ld.volatile.shared.u{bits} n, [at]; ld.volatile.shared.u{bits} d, [at+8];"
@@ -113,14 +120,19 @@ def test_static_shared_memory_counts(tmp_path):
         ("ld.volatile.global.u32 i, [far];", "", ["global access before the grid wait"]),
         ("st.global.u32 [far], i;", "", ["global access before the grid wait"]),
         ("red.global.add.u32 [far], i;", "", ["global access before the grid wait"]),
-        ("setp.eq.u32 p, i, 7; @p bra around;", "around:", ["global access before the grid wait"]),
+        (
+            "setp.eq.u32 p, i, 7; @p bra around;",
+            "around:",
+            ["global access before the grid wait", "release before the grid wait"],
+        ),
+        ("griddepcontrol.launch_dependents;", "", ["release before the grid wait"]),
     ],
 )
 def test_what_may_come_before_and_after_the_grid_wait(tmp_path, before, after, rules):
     start = ".reg .u32 i; .reg .u64 far; .reg .pred p; ld.volatile.shared.u64 far, [at]; cvt.u32.u64 i, far;"
     planted = rf"{{ {start} {before} \g<0> {after} st.volatile.shared.u32 [at], i; }}"
     found = broken(reassembled(tmp_path, r"griddepcontrol\.wait;", planted))
-    assert [rule for rule in found if re.search("coherent|access", rule)] == rules
+    assert [rule for rule in found if re.search("coherent|grid wait", rule)] == rules
 
 
 @pytest.mark.parametrize(

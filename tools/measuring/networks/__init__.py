@@ -17,7 +17,7 @@ from .vae import vae_decoder
 # Each with its input's shape: at full size, and small enough for the simulator.
 _Sized = tuple[Callable[[], nn.Module], tuple[int, ...]]
 _NETWORKS: dict[str, tuple[_Sized, _Sized]] = {
-    "resnet50": ((ResNet, (128, 3, 224, 224)), (lambda: ResNet((1,), 8, 8), (2, 3, 16, 16))),
+    "resnet50": ((ResNet, (128, 3, 224, 224)), (lambda: ResNet((1,), 8, 8), (4, 3, 16, 16))),
     "hifigan": ((HifiGan, (8, 80, 861)), (lambda: HifiGan(32, (2,), (3, 7), (3,)), (1, 80, 6))),
     "sd_vae": ((vae_decoder, (1, 4, 128, 128)), (lambda: vae_decoder((16, 8), 1, 2), (1, 4, 4, 4))),
     "nnunet": ((UNet3d, (2, 1, 128, 128, 128)), (lambda: UNet3d((8, 16)), (1, 1, 4, 4, 4))),
