@@ -221,6 +221,18 @@ def product(problem, input, weight):
     return F.pad(whole, [-side for side in sides])
 
 
+def fed_input(task, inputs):
+    """What the product reads: the input's parts side by side, under the prologue, which rounds."""
+    parts, _, _, operands = task.split_inputs(inputs)
+    whole = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    if getattr(task.problem, "prologue", None) is None:
+        return whole
+    spread = [each.view(*each.shape, *(1,) * task.problem.rank) for each in operands]
+    return (
+        evaluate(task.problem.prologue, whole, spread).expand_as(whole).to(_dtype(task.problem.dtype)).to(whole.dtype)
+    )
+
+
 def reference(task, inputs, scalars=()):
     """The outputs of a task, or of a problem's forward pass, unrounded."""
     task = task if hasattr(task, "outputs") else Forward(task)
@@ -230,7 +242,7 @@ def reference(task, inputs, scalars=()):
     if isinstance(task, Pointwise):
         return [evaluate(expr, None, inputs, scalars=scalars).expand(task.shape) for expr in task.expressions]
     if isinstance(task, Forward):
-        whole = product(task.problem, *inputs[:2])
+        whole = product(task.problem, fed_input(task, inputs), inputs[1])
         y, gate = whole.chunk(2, task.problem.channel_axis) if task.problem.gated else (whole, None)
         return [
             evaluate(expr, y if output.shape == y.shape else whole, inputs[2:], gate, scalars).expand(output.shape)

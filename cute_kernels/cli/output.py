@@ -94,6 +94,7 @@ def describe(problem: Problem) -> str:
                 words.append(f"{name}={values[0] if len(set(values)) == 1 else _shape(values)}")
         if not problem.channels_last:
             words.append("contiguous")
+        words += ["cat"] * (problem.cat_at > 0) + ["prologue"] * (problem.prologue is not None)
     fused = {"bias": problem.bias, "residual": problem.residual is not False, "epilogue": problem.epilogue}
     if names := [name for name, present in fused.items() if present] + [*filter(None, [problem.activation])]:
         words.append("+" + "+".join(names))

@@ -16,7 +16,7 @@ from ..problems.gradients import after_preactivation
 from ..problems.tasks import Forward
 from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..runtime.binding import dtype_name
-from .call import Call, LinearOptions, Options, split_scalars
+from .call import Call, Feed, LinearOptions, Options, split_scalars
 
 _UNKNOWN_SIZE = 4096  # stands for a size that depends on data while tracing; the real call is checked again
 
@@ -45,14 +45,15 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def forward_problem(call: Call) -> Problem:
     """Symbolic sizes count as their examples, and add no guard."""
-    input, weight, bias, residual, _, activation, epilogue, _, options = call
+    input, weight, bias, residual, _, activation, epilogue, _, options, feed = call
     operands, scalars = split_scalars(call.operands, epilogue)
     _check_tensors(input, {"weight": weight, "bias": bias, "residual": residual}, operands)
     count = scalar_count(applied_epilogue(activation, epilogue))
     if len(scalars) != count or any(each.dim() or each.is_cuda for each in scalars):
         raise InvalidProblem(f"operands must end in the epilogue's {count} scalars, as 0-dim tensors on the host")
+    shape, fed = (input.shape, {}) if feed is None else _fed(input, feed)
     problem = problem_of(
-        input.shape,
+        shape,
         weight.shape,
         input.dtype,
         options,
@@ -61,10 +62,33 @@ def forward_problem(call: Call) -> Problem:
         activation=activation,
         epilogue=None if epilogue is None else decode_epilogue(epilogue),
         operands=tuple(map(tensor_type, operands)),
+        **fed,
     )
     if bias is not None and _example(bias.shape) != problem.bias_shape[:1]:
         raise InvalidProblem(f"bias must have shape {list(problem.bias_shape[:1])}, not {list(bias.shape)}")
     return problem
+
+
+def whole_shape(input: Tensor, feed: Feed | None) -> tuple[Any, ...]:
+    """Of the input with the channels that are appended to it."""
+    if feed is None or feed.appended is None:
+        return tuple(input.shape)
+    return (input.shape[0], input.shape[1] + feed.appended.shape[1], *input.shape[2:])
+
+
+def _fed(input: Tensor, feed: Feed) -> tuple[Sequence[int], dict[str, Any]]:
+    """The whole input's shape, and the problem's fields for the feed."""
+    _check_tensors(input, {"appended": feed.appended}, feed.operands)
+    fields: dict[str, Any] = {"prologue_operands": tuple(map(tensor_type, feed.operands))}
+    if feed.prologue is not None:
+        trees = decode_epilogue(feed.prologue)
+        fields["prologue"] = trees[0] if len(trees) == 1 else trees
+    if feed.appended is not None:
+        first, rest = _example(input.shape), _example(feed.appended.shape)
+        if min(len(first), len(rest)) < 3 or (first[0], first[2:]) != (rest[0], rest[2:]) or 0 in (first[1], rest[1]):
+            raise InvalidProblem(f"appended of shape {list(rest)} does not add channels to an input of {list(first)}")
+        fields["cat_at"] = first[1]
+    return whole_shape(input, feed), fields
 
 
 def check_results(task: Forward, results: Sequence[Tensor]) -> None:

@@ -39,6 +39,18 @@ def options_of(arguments: Sequence[Any]) -> Options:
     return ConvOptions._make([tuple(each) if isinstance(each, list) else each for each in arguments])
 
 
+class Feed(NamedTuple):
+    """How a convolution's input is made on the way in."""
+
+    appended: Tensor | None  # more channels, after the input's
+    prologue: str | None  # an epilogue's text, with one expression
+    operands: Sequence[Tensor]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(self.operands) if self.appended is None else (self.appended, *self.operands)
+
+
 class Call(NamedTuple):
     input: Tensor
     weight: Tensor
@@ -49,11 +61,17 @@ class Call(NamedTuple):
     epilogue: str | None
     keep_preactivation: bool
     options: Options
+    feed: Feed | None = None  # the `conv_fed` ops take its fields first
 
     @classmethod
     def of_op(cls, arguments: Sequence[Any]) -> "Call":
-        shared = len(cls._fields) - 1
-        return cls._make((*arguments[:shared], options_of(arguments[shared:])))
+        shared = cls._fields.index("options")
+        return cls._make((*arguments[:shared], options_of(arguments[shared:]), None))
+
+    @classmethod
+    def of_fed_op(cls, arguments: Sequence[Any]) -> "Call":
+        count = len(Feed._fields)
+        return cls.of_op(arguments[count:])._replace(feed=Feed._make(arguments[:count]))
 
     @property
     def tensors(self) -> tuple[Any, ...]:
@@ -61,8 +79,9 @@ class Call(NamedTuple):
         return (self.input, self.weight, self.bias, self.residual, *self.operands)
 
     def op_arguments(self) -> tuple[Any, ...]:
-        input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options = self
-        return (input, weight, bias, residual, list(operands), activation, epilogue, keep_preactivation, *options)
+        input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options, feed = self
+        fused = (input, weight, bias, residual, list(operands), activation, epilogue, keep_preactivation, *options)
+        return fused if feed is None else (feed.appended, feed.prologue, list(feed.operands), *fused)
 
 
 def split_scalars(tensors: Sequence[Tensor], epilogue: str | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

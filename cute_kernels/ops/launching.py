@@ -20,7 +20,7 @@ from .support import check_precision
 
 def forward(call: Call, results: Sequence[Tensor] = ()) -> list[Tensor]:
     """Writes to `results` if given, and else to new tensors."""
-    input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options = call
+    input, weight, bias, residual, operands, activation, epilogue, keep_preactivation, options, feed = call
     tensors = [input, weight]
     if bias is not None:
         tensors.append(bias)
@@ -28,6 +28,8 @@ def forward(call: Call, results: Sequence[Tensor] = ()) -> list[Tensor]:
         tensors.append(residual)
     operands, scalars = split_scalars(operands, epilogue)
     tensors += operands
+    if feed is not None:
+        tensors += feed.tensors
     what = (
         bias is None,
         residual is None,
@@ -37,6 +39,7 @@ def forward(call: Call, results: Sequence[Tensor] = ()) -> list[Tensor]:
         options,
         len(scalars),
         len(results),
+        feed and (feed.appended is None, feed.prologue, len(feed.operands)),
     )
     key = plan_key(what, [*tensors, *results] if results else tensors)
     known = recall(key)

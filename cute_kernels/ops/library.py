@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensor
 
 from ..problems.tasks import Forward
 from . import launching, observers
-from .arguments import forward_problem
+from .arguments import forward_problem, whole_shape
 from .call import Call, ConvOptions, Options, options_of
 
 LIBRARY = torch.library.Library("cute_kernels", "DEF")
@@ -56,20 +56,39 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
-    call = Call.of_op(arguments)
+    return _fake_results(Call.of_op(arguments))
+
+
+def _fake_results(call: Call) -> list[Tensor]:
     input, weight, problem = call.input, call.weight, forward_problem(call)
     if not isinstance(input, FakeTensor):
         observers.report(problem)
     # The problem was checked on example sizes. Its shape arithmetic has no branch, so it takes symbolic ones as well.
     # A filter's size is fixed, with a guard, since "same" padding was derived from it.
     symbolic = copy.copy(problem)
-    vars(symbolic).update(input=tuple(input.shape), weight=(*weight.shape[:2], *map(int, weight.shape[2:])))
+    vars(symbolic).update(input=whole_shape(input, call.feed), weight=(*weight.shape[:2], *map(int, weight.shape[2:])))
     outputs = Forward(symbolic, call.keep_preactivation).outputs
     return [_empty(input, each.shape, getattr(torch, each.dtype), problem.channels_last) for each in outputs]
 
 
 def _fake_forward_into(results: Sequence[Tensor], *arguments: Any) -> None:
     _fake_forward(*arguments)
+
+
+def _fed(*arguments: Any) -> list[Tensor]:
+    return launching.forward(Call.of_fed_op(arguments))
+
+
+def _fed_into(results: Sequence[Tensor], *arguments: Any) -> None:
+    launching.forward(Call.of_fed_op(arguments), results)
+
+
+def _fake_fed(*arguments: Any) -> list[Tensor]:
+    return _fake_results(Call.of_fed_op(arguments))
+
+
+def _fake_fed_into(results: Sequence[Tensor], *arguments: Any) -> None:
+    _fake_fed(*arguments)
 
 
 def _fake_gradient(gradient: Tensor, factor: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
@@ -99,6 +118,10 @@ def _define_both(
 FORWARD = _define_both("", _FUSED, "Tensor[]", _forward, _fake_forward)
 # For compilers, which place a result where its reader wants it. These have no gradient.
 FORWARD_INTO = _define_both("_into", f"Tensor(a!)[] results, {_FUSED}", "()", _forward_into, _fake_forward_into)
+# Likewise for compilers and without a gradient: a convolution with a prologue, or with its input in two parts.
+_FED = f"Tensor? appended, str? prologue, Tensor[] prologue_operands, {_FUSED}{_CONV_OPTIONS}"
+FED = _define(f"conv_fed({_FED}) -> Tensor[]", _fed, _fake_fed)
+FED_INTO = _define(f"conv_fed_into(Tensor(a!)[] results, {_FED}) -> ()", _fed_into, _fake_fed_into)
 INPUT_GRADIENT = _define_both(
     "_input_gradient",
     "Tensor gradient, Tensor weight, SymInt[] shape",

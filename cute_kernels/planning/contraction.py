@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
-from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Result
+from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Expr, Result
 from ..epilogue.results import Results, reads_gate
 from ..layouts.im2col import Axis
 from ..problems import ConvProblem
 from ..problems.tasks import Forward, InputGradient, Product, WeightGradient
+from ..problems.tensor_type import dense_strides
 from .region import Region
 
 
@@ -18,6 +20,14 @@ class Pass(Enum):
     FPROP = "fprop"  # computes the features: a forward pass, or a transposed layer's input gradient
     DGRAD = "dgrad"  # computes the image: an input gradient, or a transposed layer's forward pass
     WGRAD = "wgrad"  # computes the filters
+
+
+class Feed(NamedTuple):
+    """What a forward pass's input is made from: its parts side by side, under the prologue if there is one."""
+
+    parts: tuple[Region, ...]
+    prologue: Expr | None
+    operands: tuple[Region, ...]  # (1 or batch, channels)
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,12 @@ class Contraction:
     epilogue: Epilogue = IDENTITY
     operands: tuple[Region, ...] = ()  # of the results' rank, with extent 1 where they broadcast
     full_size: tuple[bool, ...] = ()  # which operands were given in the results' own shape
+    feed: Feed | None = None  # if given, `source` has only a shape: it lies in no buffer
+
+    @property
+    def source(self) -> Region:
+        """What the filter slides over."""
+        return self.features if self.computes is Pass.DGRAD else self.image
 
     @property
     def dtype(self) -> str:
@@ -77,6 +93,12 @@ def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Re
         return region.move(1, -1) if axes else region
 
     first, second = map(channels_last, inputs[:2])
+    feed = None
+    if isinstance(task, Forward) and isinstance(problem, ConvProblem) and problem.is_fed:
+        parts, weight, fused, factors = task.split_inputs(inputs)
+        feed = Feed(tuple(map(channels_last, parts)), problem.prologue, tuple(factors))
+        shape = (*first.shape[:-1], problem.input[1])
+        inputs, first = [parts[0], weight, *fused], Region(-1, first.dtype, shape, dense_strides(shape))
     results = tuple(map(channels_last, outputs))
     if isinstance(task, WeightGradient):
         image, features = (first, second) if transposed else (second, first)
@@ -97,4 +119,4 @@ def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Re
     full_size = tuple(
         region.shape == problem.output and position >= problem.bias for position, region in enumerate(inputs[2:])
     )
-    return Contraction(*product, epilogue, operands, full_size)
+    return Contraction(*product, epilogue, operands, full_size, feed=feed)

@@ -9,6 +9,7 @@ from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
 from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
 from .contraction import Contraction, contraction_of
+from .feeding import fed_beforehand
 from .gemm.launches import plan_gemm
 from .gemm.ranking import check_choice, gemm_ways
 from .gemm.routes import is_depthwise, route_standings, take_route
@@ -54,6 +55,11 @@ def predicted_seconds(task: Task, gpu: Gpu, choice: Choice) -> float | None:
     return rank(task, gpu).seconds(choice)
 
 
+def feeding_pays(task: Task, gpu: Gpu) -> bool:
+    """Whether the best choice applies the prologue, or reads both parts of the input, with no pass of its own."""
+    return next(choices(task, gpu)).route == "halo_fed"
+
+
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
     """`placements` are the inputs', then the outputs'. A tensor with none is dense, in the task's memory format."""
     choice = choice or rank(task, gpu).best.choice
@@ -87,11 +93,11 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
     if only == "epilogue":
         pointwise(builder, contraction.epilogue, None, contraction.operands, contraction.results, "finish an empty sum")
     elif only == "depthwise":
-        plan_depthwise(builder, contraction)
+        plan_depthwise(builder, fed_beforehand(builder, contraction))
     elif choice.route not in route_standings(contraction):
         raise ValueError(f"{choice} cannot run this problem")
     else:
-        route = take_route(builder, contraction, choice.route)
+        route = take_route(builder, fed_beforehand(builder, contraction), choice.route)
         plan_gemm(builder, route.lowerings, check_choice(route, builder.gpu, choice), choice.splits)
         if route.stand_in is not None:
             copy(builder, route.stand_in, contraction.results[0], "copy out the result")

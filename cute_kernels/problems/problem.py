@@ -16,6 +16,7 @@ from ..stored import stored
 from .tensor_type import DTYPE_BYTES, TensorType
 
 MEMORY_FORMATS = ("channels_last", "contiguous")
+_UNFUSED: dict[str, Any] = {"bias": False, "residual": False, "activation": None, "epilogue": None, "operands": ()}
 
 
 class Fusion(NamedTuple):
@@ -76,6 +77,11 @@ class _FusedProblem:
         return reads_gate(self.epilogue or ())
 
     @property
+    def is_fed(self) -> bool:
+        """Whether the product's input is made on the way in: by a prologue, or from two tensors."""
+        return False
+
+    @property
     def output(self) -> tuple[int, ...]:
         """The shape of a result: the product's, with half the channels if the others are their gates."""
         if self.epilogue is None or not self.gated:
@@ -93,7 +99,7 @@ class _FusedProblem:
         raise NotImplementedError
 
     def bare(self) -> Self:
-        return replace(self, bias=False, residual=False, activation=None, epilogue=None, operands=())
+        return replace(self, **_UNFUSED)
 
     def preactivation(self) -> Expr:
         """What the activation or the user's epilogue is applied to."""
@@ -205,7 +211,7 @@ class LinearProblem(_FusedProblem):
         return not self.transposed
 
 
-@stored("conv")
+@stored("conv", added=("prologue", "prologue_operands", "cat_at"))
 @dataclass(frozen=True)
 class ConvProblem(_FusedProblem):
     """Shapes are in torch's order and include the batch. `memory_format` is the result's."""
@@ -217,6 +223,10 @@ class ConvProblem(_FusedProblem):
     transposed: bool = False
     output_padding: Any = 0
     memory_format: str = "channels_last"
+    _: KW_ONLY
+    prologue: Expr | None = None  # over the input's value, as the accumulator; rounded to `dtype`. Padding stays zero
+    prologue_operands: tuple[TensorType, ...] = ()  # float32, each (1 or the batch, channels)
+    cat_at: int = 0  # if not 0, the input comes as two tensors, and the first has this many of its channels
 
     def __post_init__(self) -> None:
         self._set(input=_integers("input", self.input, 0), weight=_integers("weight", self.weight, 0))
@@ -231,6 +241,21 @@ class ConvProblem(_FusedProblem):
         self._check_channels()
         self._check_extents()
         self._settle_fusion()
+        self._settle_feed()
+
+    @property
+    def is_fed(self) -> bool:
+        return self.prologue is not None or self.cat_at > 0
+
+    @property
+    def input_parts(self) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the one or two tensors that hold the input."""
+        batch, channels, *extents = self.input
+        counts = (self.cat_at, channels - self.cat_at) if self.cat_at else (channels,)
+        return tuple((batch, count, *extents) for count in counts)
+
+    def bare(self) -> Self:
+        return replace(self, **_UNFUSED, prologue=None, prologue_operands=(), cat_at=0)
 
     @property
     def rank(self) -> int:
@@ -274,6 +299,26 @@ class ConvProblem(_FusedProblem):
 
     def _has_halves(self) -> bool:
         return self.groups == 1 and not self.transposed
+
+    def _settle_feed(self) -> None:
+        self._set(prologue_operands=tuple(self.prologue_operands))
+        batch, channels = self.input[:2]
+        if _integers("cat_at", (self.cat_at,), 0)[0] >= max(channels, 1):
+            raise ValueError(f"cat_at must be below the input's {channels} channels, not {self.cat_at}")
+        for tensor in self.prologue_operands:
+            if tensor.dtype != "float32" or tensor.shape not in ((1, channels), (batch, channels)):
+                raise ValueError(f"prologue_operands must be float32, (1 or {batch}, {channels}), not {tensor}")
+        if self.prologue is None:
+            if self.prologue_operands:
+                raise ValueError("prologue_operands need a prologue that uses them")
+            return
+        known = {ACCUMULATOR, *map(operand, range(len(self.prologue_operands)))}
+        if not isinstance(self.prologue, Expr) or any(
+            not node.args and node.op != "constant" and node not in known for node in self.prologue.nodes()
+        ):
+            raise ValueError(
+                f"prologue must be one expression of y and its {len(known) - 1} operands, not {self.prologue!r}"
+            )
 
     def _padding_pairs(self) -> tuple[tuple[int, ...], ...]:
         if not isinstance(self.padding, str):

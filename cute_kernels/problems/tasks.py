@@ -4,13 +4,17 @@ A task lists the tensors that it reads and writes, in call order. What it writes
 `channels_last`, else contiguous.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..epilogue import Epilogue
 from ..epilogue.results import Result, Results, expressions_of
 from ..stored import stored
-from .problem import Problem
+from .problem import ConvProblem, Problem
 from .tensor_type import TensorType
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,10 @@ class Product:
 @stored("forward")
 @dataclass(frozen=True)
 class Forward(Product):
-    """(input, weight, *the fusion's operands) -> the results. The bias comes in the problem's `bias_shape`."""
+    """(input, weight, *the fusion's operands) -> the results. The bias comes in the problem's `bias_shape`.
+
+    After those come the input's second part and the prologue's operands, if the problem has them.
+    """
 
     keep_preactivation: bool = False  # as one more result, for the backward pass
 
@@ -49,7 +56,18 @@ class Forward(Product):
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:
-        return (*self._typed(self.problem.input, self.problem.weight), *self.problem.fusion().operands)
+        problem = self.problem
+        if not isinstance(problem, ConvProblem):
+            return (*self._typed(problem.input, problem.weight), *problem.fusion().operands)
+        first, *rest = self._typed(*problem.input_parts)
+        return (first, *self._typed(problem.weight), *problem.fusion().operands, *rest, *problem.prologue_operands)
+
+    def split_inputs(self, inputs: Sequence[T]) -> tuple[list[T], T, list[T], list[T]]:
+        """The input's parts, the weight, the fusion's operands and the prologue's."""
+        problem = self.problem
+        stop = 2 + problem.bias + (problem.residual is not False) + len(problem.operands)
+        parts_stop = stop + (isinstance(problem, ConvProblem) and problem.cat_at > 0)
+        return [inputs[0], *inputs[stop:parts_stop]], inputs[1], list(inputs[2:stop]), list(inputs[parts_stop:])
 
     @property
     def outputs(self) -> tuple[TensorType, ...]:

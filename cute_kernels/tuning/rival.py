@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from torch import Tensor
 from ..problems import LinearProblem
 from ..problems.tasks import Forward
 from .timer import Contender
-from .torch_equivalent import ProductTask, evaluate, product, torch_equivalent
+from .torch_equivalent import ProductTask, evaluate, fed_input, product, torch_equivalent
 
 
 def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
-    """Torch's bare product, and one compiled pointwise pass for what is fused. It takes inputs laid out as these.
+    """Torch's bare product, and a compiled pass for what is fused on each side. It takes inputs laid out as these.
 
     Call this outside `torch_settings`: parts of Inductor refuse to run while the newer precision switches are set.
     """
@@ -26,17 +26,20 @@ def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
         results = evaluate(task.epilogue, y.float(), [operand.float() for operand in operands], y.device)
         return [result.to(getattr(torch, output.dtype)) for result, output in zip(results, task.outputs)]
 
+    def sources(tensors: Sequence[Tensor]) -> list[Tensor]:
+        parts, _, _, factors = task.split_inputs(tensors)
+        return [*parts, *factors]
+
+    def fed(*tensors: Tensor) -> list[Tensor]:
+        return [fed_input(task.problem, *tensors)]
+
     def arguments(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [product(task.problem, tensors[0], tensors[1]), *tensors[2:]]
+        _, weight, operands, _ = task.split_inputs(tensors)
+        return [product(task.problem, feed(*sources(tensors))[0], weight), *operands]
 
-    from torch.fx.experimental.proxy_tensor import make_fx  # brings sympy, which a converted model does without
-
-    examples = arguments(inputs)
-    graph = make_fx(pointwise, tracing_mode="fake")(*examples)
     try:
-        # Straight to Inductor. Dynamo would count each layer against one function's limit, and then run eagerly.
-        compiled = torch._inductor.compile(graph, [*examples], {"triton.cudagraphs": False})
-        compiled(*examples)
+        feed = _compiled(fed, sources(inputs)) if task.problem.is_fed else fed
+        compiled = _compiled(pointwise, arguments(inputs))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Inductor needs Triton and a C compiler, which a machine that only serves may lack
@@ -46,9 +49,19 @@ def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
     return lambda tensors: compiled(*arguments(tensors))
 
 
+def _compiled(function: Callable[..., list[Tensor]], examples: list[Tensor]) -> Callable[..., list[Tensor]]:
+    from torch.fx.experimental.proxy_tensor import make_fx  # brings sympy, which a converted model does without
+
+    graph = make_fx(function, tracing_mode="fake")(*examples)
+    # Straight to Inductor. Dynamo would count each layer against one function's limit, and then run eagerly.
+    compiled = torch._inductor.compile(graph, [*examples], {"triton.cudagraphs": False})
+    compiled(*examples)
+    return compiled
+
+
 def _is_one_library_call(task: Forward) -> bool:
     """cuBLAS adds a bias itself. For a convolution, torch takes a pass to do so."""
     problem = task.problem
     if problem.activation or problem.epilogue or problem.residual is not False or task.keep_preactivation:
         return False
-    return isinstance(problem, LinearProblem) or not problem.bias
+    return isinstance(problem, LinearProblem) or not (problem.bias or problem.is_fed)

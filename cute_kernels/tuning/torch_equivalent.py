@@ -31,8 +31,10 @@ def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor
     if not isinstance(task, Forward):
         return [_gradient(task, *inputs)]
     problem = task.problem
-    input, weight, *operands = inputs
-    y = product(problem, input, weight, operands.pop(0).view(-1) if problem.bias else None)
+    parts, weight, operands, factors = task.split_inputs(inputs)
+    y = product(
+        problem, fed_input(problem, *parts, *factors), weight, operands.pop(0).view(-1) if problem.bias else None
+    )
     if problem.residual is not False:
         y = y + operands.pop(0)
     if problem.epilogue:
@@ -55,7 +57,10 @@ def integer_reference(task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
     with torch_settings(autotune=False, float32="ieee"):
         match task:
             case Forward():
-                y = product(task.problem, values[0], values[1]).round_() if task.macs else zeros
+                parts, weight, _, factors = task.split_inputs(values)
+                input = fed_input(task.problem, *parts, *factors).float()
+                y = product(task.problem, input, weight) if task.macs else zeros
+                y = y.round() if torch.equal(input, input.round()) else y  # a prologue may give fractions
                 return evaluate(task.epilogue, y, values[2:], y.device)
             case InputGradient() | WeightGradient():
                 return [_gradient(task, *values).round() if task.macs else zeros]
@@ -85,6 +90,18 @@ def empty_like_task(task: Task, tensor: TensorType, device: torch.device) -> Ten
     channels_last = task.channels_last and len(tensor.shape) == len(task.outputs[0].shape)
     strides = dense_strides(tensor.shape, channels_last)
     return torch.empty_strided(tensor.shape, strides, dtype=getattr(torch, tensor.dtype), device=device)
+
+
+def fed_input(problem: Problem, *tensors: Tensor) -> Tensor:
+    """What the product reads, from the input's parts and then the prologue's operands."""
+    if not isinstance(problem, ConvProblem):
+        return tensors[0]
+    whole = torch.cat(tensors[:2], 1) if problem.cat_at else tensors[0]
+    if problem.prologue is None:
+        return whole
+    factors = [each.view(*each.shape, *(1,) * problem.rank) for each in tensors[len(problem.input_parts) :]]
+    (values,) = evaluate((problem.prologue,), whole.float(), factors, whole.device)
+    return values.to(getattr(torch, problem.dtype))
 
 
 def product(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -21,13 +21,13 @@ def epilogue_to_json(epilogue: tuple[Expr | Result, ...]) -> Any:
     return trees[0] if len(trees) == 1 else trees
 
 
-def epilogue_from_json(data: Any) -> tuple[Expr | Result, ...]:
+def epilogue_from_json(data: Any, field: str = "epilogue") -> tuple[Expr | Result, ...]:
     """One tree, or a list with one for each result."""
     reader = _Reader()
     try:
         return tuple(reader.result(tree) for tree in (data if isinstance(data, list) else [data]))
     except ValueError as error:
-        raise ValueError(f"epilogue: {error}") from error
+        raise ValueError(f"{field}: {error}") from error
 
 
 def _result_to_json(result: Expr | Result) -> Any:

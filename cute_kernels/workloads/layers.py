@@ -14,7 +14,7 @@ from .fields import dtype_named, fields_of, is_whole, one_of
 DEFAULT_DTYPE = "bfloat16"
 OPS = ("conv", "conv_transpose", "linear", "linear_transpose")
 _REQUIRED = ("op", "input", "weight")
-_CONVOLUTION = ("stride", "padding", "dilation", "output_padding", "groups")
+_CONVOLUTION = ("stride", "padding", "dilation", "output_padding", "groups", "prologue", "prologue_operands", "cat_at")
 _OPTIONAL = ("bias", "residual", "activation", "epilogue", "operands", "dtype", "memory_format", "count")
 _MAX_ELEMENTS = 2**48  # beyond any address space, so surely a slip of the keyboard
 
@@ -62,6 +62,11 @@ def layer_to_json(layer: Layer) -> dict[str, Any]:
         if problem.transposed:
             fields["output_padding"] = problem.output_padding
         fields["memory_format"] = problem.memory_format
+        if problem.prologue is not None:
+            fields["prologue"] = epilogue_to_json((problem.prologue,))
+            fields["prologue_operands"] = [{"shape": tensor.shape} for tensor in problem.prologue_operands]
+        if problem.cat_at:
+            fields["cat_at"] = problem.cat_at
     fields |= {"dtype": problem.dtype, "bias": problem.bias}
     if problem.residual is not False:
         fields["residual"] = problem.residual
@@ -82,14 +87,18 @@ def _fusion_from_json(fields: dict[str, Any]) -> dict[str, Any]:
         fusion["activation"] = one_of("activation", fields["activation"], tuple(ACTIVATIONS))
     if "epilogue" in fields:
         fusion["epilogue"] = epilogue_from_json(fields["epilogue"])
-    if "operands" in fields:
-        if not isinstance(fields["operands"], list):
-            raise ValueError(f"operands must be a list, not {reprlib.repr(fields['operands'])}")
-        fusion["operands"] = [_operand(*item, fields["dtype"]) for item in enumerate(fields["operands"])]
+    if "prologue" in fields:
+        trees = epilogue_from_json(fields["prologue"], "prologue")
+        fusion["prologue"] = trees[0] if len(trees) == 1 else trees
+    for name, dtype in (("operands", fields["dtype"]), ("prologue_operands", "float32")):
+        if name in fields:
+            if not isinstance(fields[name], list):
+                raise ValueError(f"{name} must be a list, not {reprlib.repr(fields[name])}")
+            fusion[name] = [_operand(name, *item, dtype) for item in enumerate(fields[name])]
     return fusion
 
 
-def _operand(position: int, data: Any, dtype: str) -> TensorType:
+def _operand(field: str, position: int, data: Any, dtype: str) -> TensorType:
     try:
         fields = fields_of(data, ("shape", "dtype"), ("shape",))
         shape = fields["shape"]
@@ -97,4 +106,4 @@ def _operand(position: int, data: Any, dtype: str) -> TensorType:
             raise ValueError(f"shape must be a list of whole numbers, not {reprlib.repr(shape)}")
         return TensorType(tuple(shape), dtype_named(fields.get("dtype", dtype)))
     except ValueError as error:
-        raise ValueError(f"operands, x{position}: {error}") from error
+        raise ValueError(f"{field}, x{position}: {error}") from error
