@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from cute_kernels.architectures import Gpu
-from cute_kernels.epilogue import OPERATIONS
+from cute_kernels.epilogue import MEAN, OPERATIONS, SUM, VARIANCE, operand
 from cute_kernels.problems import LinearProblem
 from cute_kernels.problems.tasks import Forward, InputGradient, Pointwise, Sum
 from cute_kernels.problems.tensor_type import dense_strides
@@ -233,6 +233,22 @@ def fed_input(task, inputs):
     )
 
 
+def reduced(problem, result, values, operands, scalars=()):
+    """A reduced result, from its expression's unrounded values."""
+    values, axis = values.to(_dtype(result.dtype)).double(), problem.channel_axis
+    grouped = values.unflatten(axis, (values.shape[axis] // result.group, result.group))
+    others = [each for each in range(result.over == "pixels", grouped.dim()) if each != axis]
+    over = [axis] if result.over == "channels" else others
+    total, mean = grouped.sum(over, keepdim=True), grouped.mean(over, keepdim=True)
+    variance = (grouped - mean).square().mean(over, keepdim=True)
+    statistics = [each.squeeze(axis + 1).repeat_interleave(result.group, axis) for each in (total, mean, variance)]
+    leaves = {leaf: operand(len(operands) + at) for at, leaf in enumerate((SUM, MEAN, VARIANCE))}
+    finished = evaluate(result.finish.substitute(leaves), values, [*operands, *statistics], scalars=scalars)
+    if result.over == "channels":
+        return finished.expand(values.shape)
+    return finished.expand(statistics[0].shape).reshape(problem.type_of(result).shape)
+
+
 def reference(task, inputs, scalars=()):
     """The outputs of a task, or of a problem's forward pass, unrounded."""
     task = task if hasattr(task, "outputs") else Forward(task)
@@ -245,8 +261,12 @@ def reference(task, inputs, scalars=()):
         whole = product(task.problem, fed_input(task, inputs), inputs[1])
         y, gate = whole.chunk(2, task.problem.channel_axis) if task.problem.gated else (whole, None)
         return [
-            evaluate(expr, y if output.shape == y.shape else whole, inputs[2:], gate, scalars).expand(output.shape)
-            for expr, output in zip(task.epilogue, task.outputs)
+            reduced(task.problem, result, values.expand(whole.shape), inputs[2:], scalars)
+            if result.over
+            else values.expand(output.shape)
+            for result, output in zip(task.results, task.outputs)
+            for sums in [y if output.shape == y.shape else whole]
+            for values in [evaluate(result.expression, sums, inputs[2:], gate, scalars)]
         ]
     gradient, other = inputs
     with torch.enable_grad():

@@ -67,6 +67,7 @@ OPERATIONS = {
     "operand": Operation(0, 1, light=True),
     "constant": Operation(0, 0, light=True),
     "scalar": Operation(0, 0, light=True),
+    **dict.fromkeys(("sum", "mean", "variance"), Operation(0, 0)),
     "neg": Operation(1, 1, lambda f, g, r, x: (f("neg", g),)),
     "abs": Operation(1, 1, lambda f, g, r, x: (g * (f("lt", 0.0, x) - f("lt", x, 0.0)),)),
     "exp": _function(lambda f, r, x: r, steep=True),

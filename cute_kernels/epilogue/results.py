@@ -1,23 +1,48 @@
 """Results: what an epilogue writes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..stored import stored
-from .tree import GATE, Epilogue, Expr
+from .tree import ACCUMULATOR, GATE, STATISTICS, Epilogue, Expr
+
+REDUCTIONS = ("batch", "pixels", "channels")
 
 
-@stored("result")
+@stored("result", added=("over", "finish", "group"))
 @dataclass(frozen=True)
 class Result:
-    """An expression, and the type that it is rounded to."""
+    """An expression, rounded to `dtype`. If it is then reduced `over` something, the result is its `finish`.
+
+    | over     | SUM, MEAN and VARIANCE cover | the result is                                       |
+    |----------|------------------------------|-----------------------------------------------------|
+    | batch    | a channel                    | float32 (1, channels)                               |
+    | pixels   | a channel of one sample      | float32 (samples, channels)                         |
+    | channels | a pixel                      | full size; ACCUMULATOR is the element's own value   |
+    """
 
     expression: Expr
     dtype: str
+    over: str = ""
+    finish: Expr | None = None
+    group: int = 1  # neighbouring channels that share their statistics
 
     def __post_init__(self) -> None:
-        if not isinstance(self.expression, Expr):
+        if not isinstance(self.expression, Expr) or not isinstance(self.finish, Expr | None):
             raise ValueError(f"epilogue must hold expressions, not {self.expression!r}")
+        if self.over not in ("", *REDUCTIONS):
+            raise ValueError(f"epilogue may reduce over {', '.join(REDUCTIONS)}, not {self.over!r}")
+        if bool(self.over) != bool(self.finish) or not set(STATISTICS).isdisjoint(self.expression.nodes()):
+            raise ValueError("epilogue must give a reduced result, and no other, a finish that reads its statistics")
+        if self.finish and not {GATE, *[ACCUMULATOR] * self.is_statistic}.isdisjoint(self.finish.nodes()):
+            raise ValueError(f"epilogue cannot read the product in the finish of a result over {self.over}")
+        if not isinstance(self.group, int) or self.group < 1 or (self.group > 1 and not self.is_statistic):
+            raise ValueError(f"epilogue may group the channels of a result over batch or pixels, not by {self.group!r}")
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it has a value for each channel, and not for each element."""
+        return self.over in ("batch", "pixels")
 
     @classmethod
     def of(cls, given: "Result | Expr", dtype: str) -> "Result":
@@ -29,7 +54,9 @@ class Result:
         return self.expression if self == Result(self.expression, dtype) else self
 
     def substitute(self, replacements: dict[Expr, Expr]) -> "Result":
-        return replace(self, expression=self.expression.substitute(replacements))
+        """A finish has its own ACCUMULATOR, which stays."""
+        finish = self.finish and self.finish.substitute({**replacements, ACCUMULATOR: ACCUMULATOR})
+        return replace(self, expression=self.expression.substitute(replacements), finish=finish)
 
 
 Results = tuple[Result, ...]
@@ -37,6 +64,21 @@ Results = tuple[Result, ...]
 
 def expressions_of(results: Iterable[Result | Expr]) -> Epilogue:
     return tuple(each.expression if isinstance(each, Result) else each for each in results)
+
+
+def trees_of(results: Iterable[Result | Expr]) -> Epilogue:
+    """The expressions and the finishes."""
+    pairs = ((each.expression, each.finish) if isinstance(each, Result) else (each,) for each in results)
+    return tuple(tree for pair in pairs for tree in pair if tree)
+
+
+def operands_read(trees: Iterable[Expr]) -> set[int]:
+    return {node.leaf for tree in trees for node in tree.nodes() if node.op == "operand"}
+
+
+def has_gradient(results: Sequence[Result | Expr]) -> bool:
+    """Gates and reductions come only from graphs whose backward pass is already written out."""
+    return not reads_gate(results) and not any(isinstance(each, Result) and each.over for each in results)
 
 
 def reads_gate(results: Iterable[Result | Expr]) -> bool:

@@ -35,7 +35,7 @@ class Expr:
         if self.args:
             text = f"{self.op}({', '.join([arg.text for arg in self.args])})"
         else:
-            text = f"{self.value:.9g}" if self.op == "constant" else _LEAF_TEXT[self.op].format(self.leaf)
+            text = f"{self.value:.9g}" if self.op == "constant" else _LEAF_TEXT.get(self.op, self.op).format(self.leaf)
         object.__setattr__(self, "text", text)
 
     @property
@@ -109,6 +109,8 @@ class Expr:
 
 ACCUMULATOR = Expr("accumulator")
 GATE = Expr("gate")  # a second accumulator
+# Of a reduced result's expression, for its finish. The variance divides by the count.
+SUM, MEAN, VARIANCE = STATISTICS = Expr("sum"), Expr("mean"), Expr("variance")
 
 
 def operand(position: int) -> Expr:

@@ -142,6 +142,11 @@ def from_floats(values: Sequence[Any], dtype: Any) -> Words:
     return [inline(text, "=r,f,f", pair, [Int32])[0] for pair in zip(values[::2], values[1::2])]
 
 
+def quotient(dividend: Any, divisor: Any) -> Any:
+    """Within two units in the last place. The correctly rounded division calls a subroutine."""
+    return inline("div.full.f32 $0, $1, $2;", "=f,f,f", [dividend, divisor], [Float32])[0]
+
+
 def zeros(length: int) -> list:
     return [Float32(0.0) for _ in range(length)]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..epilogue import ACTIVATIONS, Epilogue, scalar_count
-from ..epilogue.results import expressions_of
+from ..epilogue.results import expressions_of, trees_of
 from ..epilogue.text import decode_epilogue
 from ..errors import InvalidProblem, UnsupportedProblem
 from ..problems import ConvProblem, LinearProblem, Problem
@@ -48,7 +48,8 @@ def forward_problem(call: Call) -> Problem:
     input, weight, bias, residual, _, activation, epilogue, _, options, feed = call
     operands, scalars = split_scalars(call.operands, epilogue)
     _check_tensors(input, {"weight": weight, "bias": bias, "residual": residual}, operands)
-    count = scalar_count(applied_epilogue(activation, epilogue))
+    applied_epilogue(activation, epilogue)
+    count = 0 if epilogue is None else scalar_count(trees_of(decode_epilogue(epilogue)))
     if len(scalars) != count or any(each.dim() or each.is_cuda for each in scalars):
         raise InvalidProblem(f"operands must end in the epilogue's {count} scalars, as 0-dim tensors on the host")
     shape, fed = (input.shape, {}) if feed is None else _fed(input, feed)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..epilogue import IDENTITY, scalar_count
-from ..epilogue.results import expressions_of, reads_gate
+from ..epilogue.results import expressions_of, has_gradient
 from ..epilogue.text import decode_epilogue, encode_epilogue
 from ..errors import UnsupportedProblem
 from ..problems.gradients import Formula, formulas, needs_preactivation, with_rank
@@ -74,8 +74,8 @@ class _Fused(torch.autograd.Function):
         _, _, for_input, for_weight, for_bias, for_residual, *for_operands = ctx.needs_input_grad
         wanted = (for_input or for_weight or for_bias or for_residual, *for_operands[: len(operands)])
         epilogue = applied_epilogue(call.activation, call.epilogue)
-        ctx.gated = reads_gate(epilogue)
-        if ctx.gated:
+        ctx.has_gradient = call.epilogue is None or has_gradient(decode_epilogue(call.epilogue))
+        if not ctx.has_gradient:
             return tuple(run(call))
         keep = call.keep_preactivation or needs_preactivation(epilogue, wanted)
         results = run(call._replace(keep_preactivation=keep))
@@ -98,8 +98,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.gated:
-            raise UnsupportedProblem("a gated layer was fused for inference, and has no gradient")
+        if not ctx.has_gradient:
+            raise UnsupportedProblem("this layer was fused with a gate or a norm for inference, and has no gradient")
         input, weight, *saved = ctx.saved_tensors
         product, input_type, weight_type, bias, residual, *operands = ctx.variables
         options, scalars = ctx.options, saved[len(gradients) + len(operands) :]

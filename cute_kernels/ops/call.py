@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..epilogue import scalar_count
-from ..epilogue.results import expressions_of
+from ..epilogue.results import trees_of
 from ..epilogue.text import decode_epilogue
 
 
@@ -92,4 +92,4 @@ def split_scalars(tensors: Sequence[Tensor], epilogue: str | None) -> tuple[Sequ
 
 @lru_cache(maxsize=1024)
 def _scalar_count(epilogue: str) -> int:
-    return scalar_count(expressions_of(decode_epilogue(epilogue)))
+    return scalar_count(trees_of(decode_epilogue(epilogue)))

@@ -1,19 +1,21 @@
 """Contractions: every matrix product of every problem, as one of the three passes of a convolution."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Expr, Result
-from ..epilogue.results import Results, reads_gate
+from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Expr, Result, operand
+from ..epilogue.results import Results, operands_read, reads_gate, trees_of
 from ..layouts.im2col import Axis
 from ..problems import ConvProblem
 from ..problems.tasks import Forward, InputGradient, Product, WeightGradient
 from ..problems.tensor_type import dense_strides
+from ..specs.statistics import Statistic
 from .region import Region
+from .statistics import Reductions, statistics_of
 
 
 class Pass(Enum):
@@ -50,6 +52,8 @@ class Contraction:
     operands: tuple[Region, ...] = ()  # of the results' rank, with extent 1 where they broadcast
     full_size: tuple[bool, ...] = ()  # which operands were given in the results' own shape
     feed: Feed | None = None  # if given, `source` has only a shape: it lies in no buffer
+    finish: Expr | None = None  # of the last result, if that is reduced over the channels
+    reductions: Reductions | None = None
 
     @property
     def source(self) -> Region:
@@ -62,7 +66,12 @@ class Contraction:
 
     @property
     def typed_epilogue(self) -> Results:
-        return tuple(Result(expression, region.dtype) for expression, region in zip(self.epilogue, self.results))
+        *plain, last = (Result(expression, region.dtype) for expression, region in zip(self.epilogue, self.results))
+        return (*plain, replace(last, over="channels", finish=self.finish) if self.finish else last)
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        return self.reductions.statistics if self.reductions else ()
 
     @cached_property
     def gated(self) -> bool:
@@ -104,19 +113,59 @@ def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Re
         image, features = (first, second) if transposed else (second, first)
         return Contraction(Pass.WGRAD, axes, groups, image, results[0], features, results)
 
-    epilogue = task.epilogue if isinstance(task, Forward) else IDENTITY
-    if results[-1].shape != results[0].shape:  # the pre-activation behind a gate, which is written half by half
-        half = results[0].shape[-1]
-        results = (*results[:-1], results[-1].narrow(-1, 0, half), results[-1].narrow(-1, half, half))
-        epilogue = (*epilogue[:-1], ACCUMULATOR, GATE)
     if isinstance(task, InputGradient) == transposed:
-        product = (Pass.FPROP, axes, groups, first, second, results[0], results)
+        bare = Contraction(Pass.FPROP, axes, groups, first, second, results[0], results)
     else:
-        product = (Pass.DGRAD, axes, groups, results[0], second, first, results)
+        bare = Contraction(Pass.DGRAD, axes, groups, results[0], second, first, results)
     if not isinstance(task, Forward):
-        return Contraction(*product)
-    operands = tuple(channels_last(region, len(problem.output)) for region in inputs[2:])
-    full_size = tuple(
-        region.shape == problem.output and position >= problem.bias for position, region in enumerate(inputs[2:])
+        return bare
+    operands = [channels_last(region, len(problem.output)) for region in inputs[2:]]
+    full_size = [region.shape == problem.output and at >= problem.bias for at, region in enumerate(inputs[2:])]
+    return _with_epilogue(replace(bare, feed=feed), list(zip(task.results, results)), operands, full_size)
+
+
+def _with_epilogue(
+    bare: Contraction, outputs: list[tuple[Result, Region]], operands: list[Region], full_size: list[bool]
+) -> Contraction:
+    stored = sorted((pair for pair in outputs if not pair[0].is_statistic), key=lambda pair: bool(pair[0].over))
+    reduced = [pair for pair in outputs if pair[0].is_statistic]
+    if stored[-1][1].shape != stored[0][1].shape:  # the pre-activation behind a gate, which is written half by half
+        (result, region), half = stored.pop(), stored[0][1].shape[-1]
+        halves = zip((ACCUMULATOR, GATE), (region.narrow(-1, 0, half), region.narrow(-1, half, half)))
+        stored += [(Result(leaf, result.dtype), part) for leaf, part in halves]
+
+    # An operand that only a finish of statistics reads goes to the merge, and the product never loads it.
+    finishes = [result.finish for result, _ in reduced if result.finish]
+    of_product = operands_read((*trees_of(result for result, _ in stored), *(each.expression for each, _ in reduced)))
+    of_merge = sorted(operands_read(finishes))
+    kept = [at for at in range(len(operands)) if at in of_product or at not in of_merge]
+    results, renumbering = [result for result, _ in stored], _renumbering(kept)
+    reductions = None
+    if reduced:
+        regions = tuple(region for _, region in reduced)
+        reductions = Reductions(
+            *statistics_of([result.substitute(renumbering) for result, _ in reduced]),
+            tuple(finish.substitute(_renumbering(of_merge)) for finish in finishes),
+            reduced[0][0].group,
+            regions,
+            tuple(_ends(operands[at]).expand(regions[0].shape) for at in of_merge),
+        )
+        results = [result.substitute(renumbering) for result in results]
+    return replace(
+        bare,
+        results=tuple(region for _, region in stored),
+        epilogue=tuple(result.expression for result in results),
+        operands=tuple(operands[at] for at in kept),
+        full_size=tuple(full_size[at] for at in kept),
+        finish=results[-1].finish,
+        reductions=reductions,
     )
-    return Contraction(*product, epilogue, operands, full_size, feed=feed)
+
+
+def _renumbering(kept: Sequence[int]) -> dict[Expr, Expr]:
+    return {operand(old): operand(new) for new, old in enumerate(kept)}
+
+
+def _ends(region: Region) -> Region:
+    """As (sample, channel). Its other axes have one element."""
+    return region.permute((0, len(region.shape) - 1))

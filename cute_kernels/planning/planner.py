@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ..architectures import Gpu
-from ..problems.tasks import Pointwise, Product, Sum, Task
+from ..errors import UnsupportedProblem
+from ..problems.tasks import Forward, Pointwise, Product, Sum, Task
 from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
 from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
@@ -18,7 +19,7 @@ from .ranking import OnlyWay, Ranking, Way
 from .region import Region
 from .simt.copies import copy
 from .simt.depthwise import plan_depthwise
-from .simt.pointwise import plan_pointwise, pointwise
+from .simt.pointwise import finish_product, plan_pointwise
 from .simt.sums import plan_sum
 
 
@@ -67,7 +68,7 @@ def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequenc
     builder, only = PlanBuilder(gpu, len(inputs) + len(outputs)), _only_route(task)
     if only is not None and choice != Choice(only):
         raise ValueError(f"{choice} cannot run this problem")
-    if only == "empty":
+    if only == "empty" and not isinstance(task, Forward):
         pass
     elif isinstance(task, Pointwise):
         plan_pointwise(builder, task, inputs, outputs)
@@ -90,8 +91,13 @@ def _only_route(task: Task) -> str | None:
 
 
 def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Choice, only: str | None) -> None:
-    if only == "epilogue":
-        pointwise(builder, contraction.epilogue, None, contraction.operands, contraction.results, "finish an empty sum")
+    if only == "empty":
+        if reductions := contraction.reductions:  # of no values
+            reductions.merge(builder, reductions.partials(builder, 0, 1))
+    elif only is not None and contraction.finish:
+        raise UnsupportedProblem("only a layer on the tensor cores can be normalised over its channels")
+    elif only == "epilogue":
+        finish_product(builder, contraction, None, "finish an empty sum")
     elif only == "depthwise":
         plan_depthwise(builder, fed_beforehand(builder, contraction))
     elif choice.route not in route_standings(contraction):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from ..errors import UnsupportedProblem
 from ..specs.kernel import KernelSpec
 from .plans import Choice
 
@@ -59,7 +60,9 @@ class Ranking:
 
     @cached_property
     def best(self) -> Candidate:
-        return next(iter(self))
+        for candidate in self:
+            return candidate
+        raise UnsupportedProblem("no tile has room for all the channels that the epilogue normalises")
 
     def __iter__(self) -> Iterator[Candidate]:
         """The plausible choices, best first. Then the rest."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, constant, operand
 from ..epilogue.derivatives import adjoints
-from ..epilogue.results import expressions_of
+from ..epilogue.results import expressions_of, has_gradient
 from .problem import Problem
 from .tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from .tensor_type import TensorType
@@ -60,7 +60,7 @@ def needs_preactivation(results: Epilogue, wanted: tuple[bool, ...]) -> bool:
 
 def training_tasks(problem: Problem) -> tuple[Task, ...]:
     """Every task that a training step of this problem can run, whichever of its tensors require gradients."""
-    if problem.is_fed or problem.gated:  # only graphs whose gradients are already written out hold these
+    if problem.is_fed or not has_gradient(problem.epilogue or ()):
         return (Forward(problem),)
     results = after_preactivation(problem.activation, expressions_of(problem.epilogue or ()))
     keep = needs_preactivation(results, (True,) * (1 + len(problem.operands)))

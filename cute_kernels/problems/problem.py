@@ -10,13 +10,14 @@ from math import prod
 from typing import Any, NamedTuple, Self
 
 from ..epilogue import ACCUMULATOR, ACTIVATIONS, Expr, operand
-from ..epilogue.results import Result, Results, expressions_of, reads_gate
+from ..epilogue.results import Result, Results, operands_read, reads_gate, trees_of
 from ..layouts.im2col import Axis
 from ..stored import stored
 from .tensor_type import DTYPE_BYTES, TensorType
 
 MEMORY_FORMATS = ("channels_last", "contiguous")
 _UNFUSED: dict[str, Any] = {"bias": False, "residual": False, "activation": None, "epilogue": None, "operands": ()}
+MAX_STATISTICS = 4
 
 
 class Fusion(NamedTuple):
@@ -98,6 +99,11 @@ class _FusedProblem:
         """Useful multiply-adds."""
         raise NotImplementedError
 
+    def type_of(self, result: Result) -> TensorType:
+        if not result.is_statistic:
+            return TensorType(self.output, result.dtype)
+        return TensorType((self.input[0] if result.over == "pixels" else 1, self.output[self.channel_axis]), "float32")
+
     def bare(self) -> Self:
         return replace(self, **_UNFUSED)
 
@@ -144,10 +150,10 @@ class _FusedProblem:
     def _settle_epilogue(self, epilogue: Results) -> None:
         if self.activation or self.residual is not False:
             raise ValueError("epilogue cannot be combined with activation or residual; write them into it")
-        if not 1 <= len(epilogue) <= 2:
-            raise ValueError(f"epilogue must give one or two results, not {len(epilogue)}")
-        nodes = (node for expr in expressions_of(epilogue) for node in expr.nodes())
-        highest = max((node.leaf for node in nodes if node.op == "operand"), default=-1)
+        stored = [each for each in epilogue if not each.is_statistic]
+        if not 1 <= len(stored) <= 2:
+            raise ValueError(f"epilogue must give one or two results, not {len(stored)}")
+        highest = max(operands_read(trees_of(epilogue)), default=-1)
         if highest >= len(self.operands):
             raise ValueError(f"epilogue reads operand {highest}, but there are only {len(self.operands)}")
         epilogue = tuple(replace(each, dtype=_name("dtype", each.dtype, tuple(DTYPE_BYTES))) for each in epilogue)
@@ -157,6 +163,36 @@ class _FusedProblem:
                 "epilogue may read a gate only in a layer with an even number of features, and with no groups, "
                 "transposition or bias (pass the bias's halves as operands)"
             )
+
+        if any(each.over for each in epilogue):
+            self._check_reductions(epilogue)
+
+    def _check_reductions(self, epilogue: Results) -> None:
+        statistics = [each for each in epilogue if each.is_statistic]
+        *plain, last = epilogue[: len(epilogue) - len(statistics)]
+        read = [self.operands[at].shape for at in operands_read(each.finish for each in statistics if each.finish)]
+        rules = {
+            "must have a batch axis, and no gate, to be reduced": len(self.input) > 1 and not self.gated,
+            "must give its plain results, then at most one over channels, then those over batch or pixels": not (
+                last.is_statistic or any(each.over for each in plain)
+            ),
+            "must reduce all its statistics alike": len({(each.over, each.group) for each in statistics}) <= 1,
+            f"may reduce at most {MAX_STATISTICS} expressions": len({each.expression for each in statistics})
+            <= MAX_STATISTICS,
+            "must have groups that divide the channels": all(
+                self.product[self.channel_axis] % each.group == 0 for each in statistics
+            ),
+            "must finish a statistic with operands that vary only as it does": all(
+                self._varies_by_channel(shape, statistics[0].over == "pixels") for shape in read
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(f"epilogue {rule}")
+
+    def _varies_by_channel(self, shape: tuple[int, ...], or_sample: bool) -> bool:
+        axes = enumerate(shape, len(self.input) - len(shape))
+        return all(extent == 1 or axis == self.channel_axis or (or_sample and axis == 0) for axis, extent in axes)
 
     def _has_halves(self) -> bool:
         """Whether the weight's first axis counts the features."""

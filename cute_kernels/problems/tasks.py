@@ -73,7 +73,7 @@ class Forward(Product):
     def outputs(self) -> tuple[TensorType, ...]:
         """Each has its own type and width: behind a gate, only the pre-activation keeps all the channels."""
         problem = self.problem
-        fused = (TensorType(problem.output, result.dtype) for result in problem.fusion().results)
+        fused = map(problem.type_of, problem.fusion().results)
         return (*fused, *self._typed(problem.product) * self.keep_preactivation)
 
 

@@ -16,6 +16,7 @@ from ..layouts.linear import JointView
 from ..layouts.strips import Ruler
 from ..stored import stored
 from .kernel import KernelSpec
+from .statistics import Blocks, Statistic, scratch_bytes
 
 MOST_TAPS = 7  # whose weights, or sums, a thread keeps in registers beside a tile
 
@@ -74,22 +75,29 @@ class DepthwiseSpec(KernelSpec):
     outer_axes: int
     results: Results
     operands: tuple[str, ...]  # dtypes
+    statistics: tuple[Statistic, ...] = ()
 
     family = "depthwise"
     threads = 128
 
     @property
     def name(self) -> str:
-        return f"depthwise_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}"
+        return f"depthwise_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}" + "_statistics" * bool(
+            self.statistics
+        )
 
     @property
     def epilogue(self) -> Epilogue:
-        return expressions_of(self.results)
+        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
+
+    @property
+    def shared_bytes(self) -> int:
+        return scratch_bytes(self.statistics)
 
     @property
     def resident_ctas(self) -> int:
         light = all(OPERATIONS[node.op].light for expr in self.epilogue for node in expr.nodes())
-        light = light and self.operands in ((), (self.dtype,))
+        light = light and self.operands in ((), (self.dtype,)) and not self.statistics
         return _resident_ctas(self.dtype, self.stencil, self.outer_axes) if light else 2
 
 
@@ -146,6 +154,7 @@ class DepthwiseArguments(NamedTuple):
     writes: Ruler
     outer: tuple[OuterAxis, ...]  # innermost first
     scalars: tuple[Any, ...]
+    blocks: Blocks | None  # for statistics; all the channels are then one group
 
 
 class DepthwiseWgradArguments(NamedTuple):

@@ -9,14 +9,15 @@ from math import gcd
 from typing import NamedTuple
 
 from ..architectures import Architecture
-from ..epilogue import ACCUMULATOR, IDENTITY, Epilogue
-from ..epilogue.results import Result, Results, expressions_of, reads_gate
+from ..epilogue import ACCUMULATOR, IDENTITY, Epilogue, scalar_count
+from ..epilogue.results import Result, Results, expressions_of, reads_gate, trees_of
 from ..layouts.arithmetic import round_up
 from ..layouts.tensor_map import Box
 from ..problems.tensor_type import DTYPE_BYTES
 from ..stored import Fields, stored
 from .kernel import KernelSpec
 from .mainloops import MAINLOOPS, MMA_K_BYTES, SLAB, Mainloop
+from .statistics import Statistic, scratch_bytes
 
 SWIZZLE_PERIOD = 1024  # bytes; buffers start on it, so that TMA and the MMAs agree on the pattern
 PARTIAL_SUMS: Results = (Result(ACCUMULATOR, "float32"),)
@@ -73,6 +74,7 @@ class SharedMemory(NamedTuple):
     b: int
     stores: int
     residuals: int
+    scratch: int
     barriers: int
     end: int
 
@@ -85,7 +87,7 @@ def _from_format_1(fields: Fields) -> Fields:
     return fields
 
 
-@stored("gemm", upgrade=_from_format_1)
+@stored("gemm", added=("statistics",), upgrade=_from_format_1)
 @dataclass(frozen=True)
 class GemmSpec(KernelSpec):
     dtype: str
@@ -105,6 +107,7 @@ class GemmSpec(KernelSpec):
     operands: tuple[GemmOperand, ...] = ()
     store_stages: int = 0  # per consumer; with none, results go straight from registers to global memory
     residual_stages: int = 0  # per consumer, for the "tile" operand
+    statistics: tuple[Statistic, ...] = ()
 
     family = "gemm"
     module = "gemm.kernel"
@@ -127,6 +130,7 @@ class GemmSpec(KernelSpec):
             "a gate is the second half of a K-major B": not (self.gated and (self.b.run or self.swapped)),
             "TMA stores rows that follow one another, through two buffers or more": not self.store_stages
             or (self.store_stages >= 2 and not (self.phased or self.swapped)),
+            "a reduction needs channels along N": not (self.swapped and self.reduces),
             **self.loop.rules(self),
         }
         for rule, holds in rules.items():
@@ -147,6 +151,8 @@ class GemmSpec(KernelSpec):
             "multicast_a" * self.a.multicast + "multicast_b" * self.b.multicast,
             "phased" * self.phased + "swapped" * self.swapped,
             "gated" if self.gated else "fused" if fused else "partial" * (self.results[0].dtype != self.dtype),
+            "statistics" * bool(self.statistics),
+            "norm" * self.normalises,
         ]
         return "_".join(filter(None, parts))
 
@@ -154,7 +160,21 @@ class GemmSpec(KernelSpec):
 
     @property
     def epilogue(self) -> Epilogue:
-        return expressions_of(self.results)
+        """The results' expressions, then the statistics'."""
+        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
+
+    @property
+    def scalars(self) -> int:
+        return scalar_count((*self.epilogue, *trees_of(self.results)))
+
+    @property
+    def normalises(self) -> bool:
+        """Whether the last result is reduced over the channels, which one tile must then hold."""
+        return bool(self.results[-1].over)
+
+    @property
+    def reduces(self) -> bool:
+        return self.normalises or bool(self.statistics)
 
     @cached_property
     def gated(self) -> bool:
@@ -235,7 +255,8 @@ class GemmSpec(KernelSpec):
         """An estimate of the most that a consumer holds at once, addresses aside."""
         operands = sum(_OPERAND_REGISTERS[each.access][each.dtype == "float32"] for each in self.operands)
         scattering = 16 * (not all(map(self.stores_by_tma, self.results)))
-        finishing = operands + scattering + 16 * (len(self.results) - 1)
+        finishing = operands + scattering + 16 * (len(self.results) - 1) + 16 * self.reduces
+        finishing += sum(16 + 8 * each.centred for each in self.statistics)
         return self.loop.accumulators(self) + max(self.loop.fragment_registers(self) + operands // 2, finishing)
 
     # Shared memory and TMA
@@ -266,7 +287,8 @@ class GemmSpec(KernelSpec):
     def shared(self) -> SharedMemory:
         rings = (self.stages * self.a_stage.nbytes, self.stages * self.b_stage.nbytes)
         offsets = [0]
-        for size in (*rings, self._chunk_bytes(self.store_stages), self._chunk_bytes(self.residual_stages)):
+        chunks = (self._chunk_bytes(self.store_stages), self._chunk_bytes(self.residual_stages))
+        for size in (*rings, *chunks, self._scratch_bytes):
             offsets.append(offsets[-1] + round_up(size, SWIZZLE_PERIOD))
         barriers = 2 * (self.stages + self.loop.consumers * self.residual_stages)
         return SharedMemory._make([*offsets, offsets[-1] + barriers * _BARRIER_BYTES])
@@ -282,10 +304,11 @@ class GemmSpec(KernelSpec):
             DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES for result in self.results
         )
         has_residual = any(each.access == "tile" for each in self.operands)
-        stores, residuals = (4, 6) if roomy else (2, 2)
+        stores, residuals = (3 if self.statistics else 4, 6) if roomy else (2, 2)  # a buffer gives way to the scratch
         spec = replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
         # One period holds the barriers, and one more the padding that aligns the two rings.
         room = arch.shared_bytes - spec._chunk_bytes(spec.store_stages + spec.residual_stages) - 2 * SWIZZLE_PERIOD
+        room -= self._scratch_bytes
         return replace(spec, stages=min(MAX_STAGES, room // (spec.a_stage.nbytes + spec.b_stage.nbytes)))
 
     def suits(self, arch: Architecture) -> bool:
@@ -306,6 +329,10 @@ class GemmSpec(KernelSpec):
     def _stage(self, side: GemmInput, extent: int, halved: bool) -> Stage:
         columns, rows, panels = (side.run, self.tile_k, extent // side.run) if side.run else (self.tile_k, extent, 1)
         return Stage(Box(columns, rows >> halved, self.element_bytes), panels, 1 + halved)
+
+    @property
+    def _scratch_bytes(self) -> int:
+        return self.loop.consumers * scratch_bytes(self.statistics)
 
     def _chunk_bytes(self, stages: int) -> int:
         return self.loop.consumers * stages * self.chunk_stage.nbytes

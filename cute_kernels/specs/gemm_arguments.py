@@ -8,6 +8,7 @@ from ..layouts.im2col import Im2colView, ImageBounds
 from ..layouts.linear import LinearView
 from ..layouts.phases import Phases
 from ..layouts.tile_order import TileOrder
+from .statistics import PartialStatistics
 
 Memory: TypeAlias = Any  # a tensor map, which the kernel sees as a copy atom, or a pointer
 ROW_MODES = 4  # of an operand's linear view: a batch and three spatial axes
@@ -49,3 +50,5 @@ class GemmArguments(NamedTuple):
     results: tuple[ResultArguments, ...]
     operands: tuple[OperandArguments, ...]
     scalars: tuple[Any, ...]
+    channels: Index | None = None  # of one group, if anything is reduced
+    statistics: PartialStatistics | None = None

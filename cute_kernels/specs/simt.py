@@ -11,6 +11,7 @@ from ..layouts.im2col import Im2colView, ImageBounds
 from ..layouts.linear import PITCHED, VECTOR_BYTES, JointView
 from ..stored import stored
 from .kernel import KernelSpec
+from .statistics import Blocks, Statistic, scratch_bytes
 
 RUN = 8  # elements of a row that one thread computes on: a vector of 16-bit values
 
@@ -102,17 +103,25 @@ class PointwiseSpec(KernelSpec):
     results: Results
     operands: tuple[str, ...]  # dtypes
     accumulates: bool
+    statistics: tuple[Statistic, ...] = ()
 
     family = "pointwise"
     threads = 128
 
     @property
     def name(self) -> str:
-        return f"{'reduce_partials' if self.accumulates else 'pointwise'}_{self.results[0].dtype}"
+        return (
+            f"{'reduce_partials' if self.accumulates else 'pointwise'}_{self.results[0].dtype}"
+            + "_statistics" * bool(self.statistics)
+        )
 
     @property
     def epilogue(self) -> Epilogue:
-        return expressions_of(self.results)
+        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
+
+    @property
+    def shared_bytes(self) -> int:
+        return scratch_bytes(self.statistics)
 
     @property
     def sums(self) -> int:
@@ -135,6 +144,7 @@ class PointwiseArguments(NamedTuple):
     count: Index  # of runs
     columns: Index
     scalars: tuple[Any, ...]
+    blocks: Blocks | None  # for statistics; the view's two innermost modes are then a group's channels, and the groups
 
 
 @stored("sum_kernel")

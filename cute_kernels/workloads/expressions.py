@@ -9,8 +9,9 @@ import reprlib
 from typing import Any
 
 from ..epilogue import ACCUMULATOR, ARITY, GATE, Expr, Result, constant, operand, scalar
+from ..epilogue.results import REDUCTIONS
 from ..epilogue.tree import MAX_DEPTH
-from .fields import dtype_named, fields_of, fold, is_whole
+from .fields import dtype_named, fields_of, fold, is_whole, one_of
 
 MAX_NODES = 10_000
 _OPERATIONS = tuple(op for op, arity in ARITY.items() if arity)
@@ -33,7 +34,10 @@ def epilogue_from_json(data: Any, field: str = "epilogue") -> tuple[Expr | Resul
 def _result_to_json(result: Expr | Result) -> Any:
     if isinstance(result, Expr):
         return _to_json(result)
-    return {"value": _to_json(result.expression), "dtype": result.dtype}
+    fields = {"value": _to_json(result.expression), "dtype": result.dtype}
+    if result.finish:
+        fields |= {"over": result.over, "finish": _to_json(result.finish)}
+    return fields | ({"group": result.group} if result.group > 1 else {})
 
 
 def _to_json(expr: Expr) -> Any:
@@ -50,11 +54,13 @@ class _Reader:
         self._nodes = 0
 
     def result(self, data: Any) -> Expr | Result:
-        """A tree, or one with a type of its own: `{"value": "y", "dtype": "float32"}`."""
+        """A tree, or a result with a type or a reduction of its own: `{"value": "y", "dtype": "float32"}`."""
         if not isinstance(data, dict) or "value" not in map(fold, data):
             return self.read(data, 1)
-        fields = fields_of(data, ("value", "dtype"), ("value", "dtype"))
-        return Result(self.read(fields["value"], 1), dtype_named(fields["dtype"]))
+        fields = fields_of(data, ("value", "dtype", "over", "finish", "group"), ("value", "dtype"))
+        over = one_of("over", fields["over"], REDUCTIONS) if "over" in fields else ""
+        finish = self.read(fields["finish"], 1) if "finish" in fields else None
+        return Result(self.read(fields["value"], 1), dtype_named(fields["dtype"]), over, finish, fields.get("group", 1))
 
     def read(self, data: Any, depth: int) -> Expr:
         self._nodes += 1
@@ -81,6 +87,8 @@ def _leaf(data: Any) -> Expr:
     name = data.strip().lower() if isinstance(data, str) else ""
     if name in ("y", "g"):
         return ACCUMULATOR if name == "y" else GATE
+    if name in ("sum", "mean", "variance"):
+        return Expr(name)
     if name in ("inf", "-inf", "nan"):
         return constant(float(name))
     if re.fullmatch(r"[xs][0-9]{1,3}", name):

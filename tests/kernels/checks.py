@@ -29,7 +29,13 @@ def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):
         if route in (None, choice.route) and all(getattr(config, name) == value for name, value in wanted.items()):
             kernel = replace(choice.kernel, stages=stages or choice.kernel.stages)
             if splits > 1:
-                bare = {"results": PARTIAL_SUMS, "operands": (), "store_stages": 0, "residual_stages": 0}
+                bare = {
+                    "results": PARTIAL_SUMS,
+                    "operands": (),
+                    "statistics": (),
+                    "store_stages": 0,
+                    "residual_stages": 0,
+                }
                 return replace(choice, kernel=replace(kernel, **bare), splits=splits)
             if choice.splits == 1:
                 return replace(choice, kernel=kernel)

@@ -63,10 +63,26 @@ class Chunk:
         """In a (channel, row, group) tensor map."""
         return tiled_box((self.n, self.m, self.tile.group), SLAB, self.spec.chunk)
 
+    def move(self, value: int) -> tuple[int, int]:
+        """The rows and columns from a thread's first value to this one. The layout is a sum, so all threads agree."""
+        return self._places[0, value]
+
+    def counted_row(self, value: int | None = None) -> Index:
+        """The chunk's first row, or a value's, as the statistics' slots count them."""
+        return self.m if value is None else self._corner[0] + self.move(value)[0]
+
+    @property
+    def _places(self) -> cute.Tensor:
+        return cute.composition(cute.make_identity_tensor((SLAB, self.spec.chunk)), ownership(self.spec))
+
+    @property
+    def _corner(self) -> tuple[Index, Index]:
+        """Where the thread's first value lies."""
+        down, right = self._places[thread_in_warpgroup(), 0]
+        return self.m + plain(down), self.n + plain(right)
+
     def vectors(self) -> list[Vector]:
-        places = cute.composition(cute.make_identity_tensor((SLAB, self.spec.chunk)), ownership(self.spec))
-        # The layout is a sum, so a value's place is its thread's plus one that is known while tracing.
-        m, n = (corner + plain(own) for corner, own in zip((self.m, self.n), places[thread_in_warpgroup(), 0]))
+        (m, n), places = self._corner, self._places
         moves = [places[0, value] for value in range(self.size)]
         if self.spec.swapped:
             return [Vector(value, 1, *self._row(n + right), m + down) for value, (down, right) in enumerate(moves)]

@@ -12,11 +12,14 @@ from ...layouts.arithmetic import Index
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
 from ..expression import evaluate_runs
-from .chunks import Chunk
+from ..moments import finished
+from ..statistics import Reducer, rounded
+from .chunks import Chunk, thread_in_warpgroup
 from .operands import ResidualRing, read_viewed
+from .reductions import reduce_chunk, row_statistics
 from .ring import Cursor
 from .shared import Shared
-from .stores import DirectStore, TmaStore
+from .stores import FIRST_CONSUMER_BARRIER, DirectStore, TmaStore
 
 Values = list[cutlass.Numeric]
 
@@ -32,6 +35,11 @@ class Progress(NamedTuple):
 
     buffer: Int32
     residual: Cursor
+    scratch: Int32
+
+    @classmethod
+    def start(cls) -> "Progress":
+        return cls(Int32(0), Cursor.start(), Int32(0))
 
 
 def residual_ring(spec: GemmSpec, arguments: GemmArguments, shared: Shared, consumer: Index) -> ResidualRing:
@@ -72,17 +80,43 @@ class GemmEpilogue:
         self, accumulators: Readable, chunks: list[Chunk], fetched: list[Values | None], progress: Progress
     ) -> Progress:
         """`fetched` is the first chunk's `prefetch`."""
-        buffer, cursor = progress
+        spec, (buffer, cursor, scratch), held = self.spec, progress, []
+        stored = len(spec.results) - spec.normalises
         for chunk, following in zip(chunks, [*chunks[1:], None]):
             operands, fetched = fetched, self.prefetch(following, fetched) if following else []
-            if self.spec.residual_stages:
-                residuals = residual_ring(self.spec, self.arguments, self.shared, self.consumer)
+            if spec.residual_stages:
+                residuals = residual_ring(spec, self.arguments, self.shared, self.consumer)
                 operands = [values or residuals.read(chunk, cursor) for values in operands]
                 cursor = residuals.ring.next(cursor)
-            finished = self._evaluate(accumulators, chunk, operands)
-            for result, given, values in zip(self.spec.results, self.arguments.results, finished):
+            runs = self._evaluate(accumulators, chunk, operands)
+            for result, given, values in zip(spec.results[:stored], self.arguments.results, runs):
                 buffer = self.store(result).write(given, chunk, values, buffer)
-        return Progress(buffer, cursor)
+            if spec.normalises:  # in the registers that the chunk's accumulators leave
+                held.append(rounded(runs[stored], spec.results[-1].dtype))
+            if spec.statistics:
+                scratch = reduce_chunk(self._reducer, chunk, runs[len(spec.results) :], scratch)
+        return Progress(self._normalise(chunks, held, buffer) if held else buffer, cursor, scratch)
+
+    @property
+    def _reducer(self) -> Reducer:
+        assert self.arguments.statistics is not None
+        scratch, barrier = self.shared.scratch(self.consumer), FIRST_CONSUMER_BARRIER + self.consumer
+        return Reducer(self.spec.statistics, self.arguments.statistics, scratch, barrier, thread_in_warpgroup())
+
+    def _normalise(self, chunks: list[Chunk], held: list[Values], buffer: Int32) -> Int32:
+        """A second pass, over the values of the result that is reduced over the channels."""
+        result, fetched = self.spec.results[-1], self.prefetch(chunks[0])
+        assert result.finish is not None
+        for chunk, following, values, statistics in zip(
+            chunks, [*chunks[1:], None], held, row_statistics(chunks, held)
+        ):
+            operands, fetched = fetched, self.prefetch(following, fetched) if following else []
+            run = [
+                finished(result.finish, statistics[at], value, [x and x[at] for x in operands], self.arguments.scalars)
+                for at, value in enumerate(values)
+            ]
+            buffer = self.store(result).write(self.arguments.results[-1], chunk, run, buffer)
+        return buffer
 
     def _evaluate(self, accumulators: Readable, chunk: Chunk, operands: list[Any]) -> list[Values]:
         spec = self.spec

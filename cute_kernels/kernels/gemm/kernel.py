@@ -6,7 +6,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass.cute.nvgpu import cpasync
 
-from ...epilogue import scalar_count
 from ...layouts.arithmetic import Wide
 from ...layouts.bias import BiasView
 from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk
@@ -22,6 +21,7 @@ from ...specs.gemm_arguments import (
     ResultArguments,
     ResultPlacement,
 )
+from ..statistics import example_partials
 from ..types import ELEMENT_TYPES, example_pointer, keep_parameters
 from . import tma
 from .fragments import DoubleBuffered, SingleBuffered
@@ -94,7 +94,9 @@ def example_arguments(spec: GemmSpec) -> GemmArguments:
         first_gate=1 if spec.gated else None,
         results=results,
         operands=operands,
-        scalars=(0.0,) * scalar_count(spec.epilogue),
+        scalars=(0.0,) * spec.scalars,
+        channels=1 if spec.reduces else None,
+        statistics=example_partials() if spec.statistics else None,
     )
 
 

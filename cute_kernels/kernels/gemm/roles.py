@@ -62,7 +62,7 @@ class Consumer:
         first, stride, first_row = scheduler.share(consumer)
         mainloop = self.mainloop(spec, self.shared, first_row)
         epilogue = GemmEpilogue(spec, self.arguments, self.shared, consumer, self.warp % 4 == 0)
-        cursor, progress = Cursor.start(), Progress(Int32(0), Cursor.start())
+        cursor, progress = Cursor.start(), Progress.start()
         for index in cutlass.range(first, scheduler.end, stride, unroll=1):
             tile = scheduler.tile(index)
             chunks = chunks_of(spec, self.arguments, tile, first_row)

@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     steps: Index
     im2col: Im2colView | None
     phase: Phase | None
+    layer: Index = 0  # of the statistics' slots: the phase's number
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Scheduler:
         origin = (m * spec.tile_m, n * spec.result_columns, group, split)
         if arguments.phases is not None and arguments.im2col is not None:
             phase = arguments.phases.select(phase_index, arguments.im2col)
-            return Tile(*origin, 0, Int32(Uint32(phase.view.columns) // spec.tile_k), phase.view, phase)
+            return Tile(*origin, 0, Int32(Uint32(phase.view.columns) // spec.tile_k), phase.view, phase, phase_index)
         first_step = split * arguments.split_steps
         steps = cutlass.min(arguments.split_steps, arguments.steps - first_step)
         return Tile(*origin, first_step, steps, arguments.im2col, None)

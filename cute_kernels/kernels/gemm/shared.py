@@ -11,6 +11,7 @@ from ...layouts.arithmetic import Index
 from ...layouts.tensor_map import Box
 from ...specs.gemm import SWIZZLE_PERIOD, GemmSpec, Stage
 from ...specs.mainloops import WARPGROUP
+from ...specs.statistics import scratch_bytes
 from ..types import ELEMENT_TYPES
 from .ring import Ring
 
@@ -103,6 +104,11 @@ class Shared:
 
     def residuals(self, consumer: Index) -> Stages:
         return self._chunks(self.spec.shared.residuals, consumer, self.spec.residual_stages, self.spec.dtype)
+
+    def scratch(self, consumer: Index) -> cute.Pointer:
+        """For the statistics."""
+        own = cute.assume(consumer * scratch_bytes(self.spec.statistics), divby=4)
+        return cute.recast_ptr(self.start + self.spec.shared.scratch + own, dtype=cutlass.Float32)
 
     def residual_ring(self, consumer: Index) -> Ring:
         stages = self.spec.residual_stages

@@ -16,7 +16,7 @@ from . import tma
 from .chunks import Chunk, Vector, accumulator_copy, thread_in_warpgroup
 from .shared import Stages
 
-_FIRST_BARRIER = 1  # one for each consumer; barrier 0 is the CTA's
+FIRST_CONSUMER_BARRIER = 1  # one for each consumer; barrier 0 is the CTA's
 
 
 def _rounded(values: list[cutlass.Float32], element: Any, shape: cute.Shape) -> cute.Tensor:
@@ -45,7 +45,7 @@ class TmaStore:
         if self.leads:
             # The one barrier then tells everyone both that this buffer is full and that the next is free.
             cute.arch.cp_async_bulk_wait_group(self.buffers.count - 2, read=True)
-        cute.arch.barrier(barrier_id=_FIRST_BARRIER + self.consumer, number_of_threads=WARPGROUP)
+        cute.arch.barrier(barrier_id=FIRST_CONSUMER_BARRIER + self.consumer, number_of_threads=WARPGROUP)
         if self.leads:
             with cute.arch.elect_one():  # always the same lane, whose bulk groups the waits count
                 tma.store_box(result.memory, shared, chunk.box)

@@ -10,28 +10,31 @@ import cutlass
 import cutlass.cute as cute
 
 from ...epilogue import scalar_count
-from ...layouts.arithmetic import Index
+from ...layouts.arithmetic import Index, choose
 from ...specs.depthwise import DepthwiseArguments, DepthwiseSpec, Line, OuterAxis, Stencil
 from ...specs.simt import RUN
 from .. import access
 from ..expression import evaluate_runs
+from ..statistics import Placement, Row, example_blocks, rounded
 from .lines import EXAMPLE_AXIS, EXAMPLE_RULER, Strip, example_line, moved, multiply_add
 
 
-class _Row(NamedTuple):
+class _FilterRow(NamedTuple):
     """A row of the filter, and the source's pixels under it."""
 
     pixels: Strip
     weights: Line
 
-    def moved(self, pixel_offset: Index, weight_offset: Index) -> "_Row":
-        return _Row(
+    def moved(self, pixel_offset: Index, weight_offset: Index) -> "_FilterRow":
+        return _FilterRow(
             self.pixels._replace(line=moved(self.pixels.line, pixel_offset)), moved(self.weights, weight_offset)
         )
 
-    def chunk(self, stencil: Stencil, number: Index) -> "_Row":
+    def chunk(self, stencil: Stencil, number: Index) -> "_FilterRow":
         first = self.pixels.first + number * stencil.chunk_shift * self.pixels.ruler.step
-        return _Row(self.pixels._replace(first=first), moved(self.weights, number * stencil.chunk * self.weights.pitch))
+        return _FilterRow(
+            self.pixels._replace(first=first), moved(self.weights, number * stencil.chunk * self.weights.pitch)
+        )
 
 
 def example_arguments(spec: DepthwiseSpec) -> DepthwiseArguments:
@@ -39,57 +42,75 @@ def example_arguments(spec: DepthwiseSpec) -> DepthwiseArguments:
     results, axes = tuple(example_line(result.dtype) for result in spec.results), (EXAMPLE_AXIS,) * spec.outer_axes
     threads = access.example_view(spec.outer_axes + 5, 2 + len(results) + len(operands))
     scalars = (0.0,) * scalar_count(spec.epilogue)
-    return DepthwiseArguments(line, line, results, operands, threads, 0, EXAMPLE_RULER, EXAMPLE_RULER, axes, scalars)
+    rest = EXAMPLE_RULER, EXAMPLE_RULER, axes, scalars, example_blocks(spec.statistics)
+    return DepthwiseArguments._make((line, line, results, operands, threads, 0, *rest))
 
 
 @cute.kernel
 def kernel(spec: cutlass.Constexpr, arguments: DepthwiseArguments) -> None:
     access.start(arguments)
-    index = access.thread_index(spec.threads)
-    if index < arguments.count:
-        _compute_strip(spec, arguments, index)
+    if cutlass.const_expr(spec.statistics):
+        _compute_block(spec, arguments)
+    else:
+        index = access.thread_index(spec.threads)
+        if index < arguments.count:
+            _compute_strip(spec, arguments, arguments.threads.coordinate(index))
 
 
-def _compute_strip(spec: DepthwiseSpec, arguments: DepthwiseArguments, index: Index) -> None:
-    coordinate = arguments.threads.coordinate(index)
+def _compute_block(spec: DepthwiseSpec, arguments: DepthwiseArguments) -> None:
+    """A strip is a row of the block. Every thread stays for the barrier; one outside the result stores nothing."""
+    assert arguments.blocks is not None
+    place, channels = Placement.of(arguments.blocks), arguments.blocks.partials.channels
+    coordinate = arguments.threads.coordinate(place.index)
+    writes = arguments.writes._replace(extent=choose(place.has_row, arguments.writes.extent, 0))
+    live, terms = zip(*_compute_strip(spec, arguments._replace(writes=writes), coordinate, place.has_vector))
+
+    def channel_of(column: Index) -> tuple[Index, Any]:
+        channel = coordinate[0] * RUN + column
+        return channel, place.has_vector & (channel < channels)
+
+    place.reduce(spec.statistics, arguments.blocks, Row.of_pixels(place.row, live, terms), channel_of)
+
+
+def _compute_strip(spec: DepthwiseSpec, arguments: DepthwiseArguments, coordinate: Any, stores: Any = True) -> list:
     _, *outputs, _, phase, strip, _ = coordinate
     tensors = (arguments.source, arguments.filters, *arguments.results, *arguments.operands)
     source, filters, *others = map(moved, tensors, access.offsets(arguments.threads, coordinate))
 
-    row = _Row(Strip.at(source, arguments.reads, phase, strip), filters)
+    row = _FilterRow(Strip.at(source, arguments.reads, phase, strip), filters)
     totals = [access.zeros(RUN) for _ in range(spec.stencil.strip)]
     totals = _add_rows(spec.stencil, list(zip(arguments.outer, outputs)), row, totals)
 
     strips = [Strip.at(line, arguments.writes, phase, strip) for line in others]
-    _finish(spec, totals, strips[: len(spec.epilogue)], strips[len(spec.epilogue) :], arguments.scalars)
+    return _finish(spec, totals, strips, arguments.scalars, stores)
 
 
-def _add_rows(stencil: Stencil, axes: list[tuple[OuterAxis, Index]], row: _Row, totals: list) -> list:
+def _add_rows(stencil: Stencil, axes: list[tuple[OuterAxis, Index]], row: _FilterRow, totals: list) -> list:
     return _add_taps_of_axis(stencil, axes, row, totals) if axes else _add_row(stencil, row, totals)
 
 
 @cute.jit
-def _add_taps_of_axis(stencil: cutlass.Constexpr, axes: list, row: _Row, totals: list) -> Any:
+def _add_taps_of_axis(stencil: cutlass.Constexpr, axes: list, row: _FilterRow, totals: list) -> Any:
     axis, output = axes[-1]
     for tap in cutlass.range(axis.view.taps.divisor, unroll=1):
         reach = axis.view.position(output, tap)
         position, missed = axis.spacing.divmod(reach)
         if (reach >= 0) & (missed == 0) & (position < axis.extent):
             totals = _add_rows(
-                stencil, axes[:-1], _Row.moved(row, position * axis.pitch, tap * axis.filter_pitch), totals
+                stencil, axes[:-1], _FilterRow.moved(row, position * axis.pitch, tap * axis.filter_pitch), totals
             )
     return totals
 
 
 @cute.jit
-def _add_row(stencil: cutlass.Constexpr, row: _Row, totals: list) -> Any:
+def _add_row(stencil: cutlass.Constexpr, row: _FilterRow, totals: list) -> Any:
     chunks, rest = stencil.taps // stencil.chunk, stencil.taps % stencil.chunk
     for number in cutlass.range(chunks, unroll=1):
-        totals = _add_taps(stencil, stencil.chunk, _Row.chunk(row, stencil, number), totals)
-    return _add_taps(stencil, rest, _Row.chunk(row, stencil, chunks), totals)
+        totals = _add_taps(stencil, stencil.chunk, _FilterRow.chunk(row, stencil, number), totals)
+    return _add_taps(stencil, rest, _FilterRow.chunk(row, stencil, chunks), totals)
 
 
-def _add_taps(stencil: Stencil, taps: int, row: _Row, totals: list) -> list:
+def _add_taps(stencil: Stencil, taps: int, row: _FilterRow, totals: list) -> list:
     readers, totals = stencil.readers(taps), list(totals)
     packed = [access.load_vectors(row.weights.pointer + tap * row.weights.pitch, RUN, True) for tap in range(taps)]
     pixels = row.pixels.load(readers)
@@ -101,7 +122,9 @@ def _add_taps(stencil: Stencil, taps: int, row: _Row, totals: list) -> list:
     return totals
 
 
-def _finish(spec: DepthwiseSpec, totals: list, results: list[Strip], operands: list[Strip], scalars: tuple) -> None:
+def _finish(spec: DepthwiseSpec, totals: list, strips: list[Strip], scalars: tuple, stores: Any) -> list:
+    """Stores the results. Returns, for each output, whether it exists and its statistics' terms."""
+    results, operands, pixels = strips[: len(spec.results)], strips[len(spec.results) :], []
     # A load cannot move above a store that might alias it, so several outputs' operands are fetched together.
     together = max(spec.stencil.strip // max(len(operands), 1), 1)
     for first in range(0, len(totals), together):
@@ -109,6 +132,11 @@ def _finish(spec: DepthwiseSpec, totals: list, results: list[Strip], operands: l
         loaded = [operand.load(outputs) for operand in operands]
         for output in outputs:
             values = [operand.floats(words[output]) for operand, words in zip(operands, loaded)]
-            for result, run in zip(results, evaluate_runs(spec.epilogue, totals[output], values, scalars=scalars)):
+            runs, exists = evaluate_runs(spec.epilogue, totals[output], values, scalars=scalars), results[0].has(output)
+            for result, run in zip(results, runs):
                 words = access.from_floats(run, result.line.pointer.dtype)
-                access.store_vectors(result.pointer(output), words, result.has(output))
+                access.store_vectors(result.pointer(output), words, exists & stores)
+            pixels.append(
+                (exists, [rounded(run, each.dtype) for run, each in zip(runs[len(results) :], spec.statistics)])
+            )
+    return pixels

@@ -12,6 +12,7 @@ from ...layouts.linear import STRIDED
 from ...specs.simt import RUN, Partials, PointwiseArguments, PointwiseSpec, Rows
 from .. import access
 from ..expression import evaluate_runs
+from ..statistics import Placement, Row, example_blocks, rounded
 
 _IN_FLIGHT = 4  # partials, of two vectors each
 
@@ -21,22 +22,41 @@ def example_arguments(spec: PointwiseSpec) -> PointwiseArguments:
     operands = tuple(map(access.example_rows, spec.operands))
     partials = Partials((access.example_rows("float32"),) * spec.sums, 0, Wide(0), 0) if spec.accumulates else None
     view = access.example_view(STRIDED, len(results) + len(operands) + spec.accumulates)
-    return PointwiseArguments(results, operands, partials, view, 0, 0, (0.0,) * scalar_count(spec.epilogue))
+    scalars = (0.0,) * scalar_count(spec.epilogue)
+    return PointwiseArguments(results, operands, partials, view, 0, 0, scalars, example_blocks(spec.statistics))
 
 
 @cute.kernel
 def kernel(spec: cutlass.Constexpr, arguments: PointwiseArguments) -> None:
     access.start(arguments)
-    _compute_run(spec, arguments)
+    (_compute_block if cutlass.const_expr(spec.statistics) else _compute_alone)(spec, arguments)
 
 
-def _compute_run(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
-    partials = arguments.partials
-    index, share = _place_thread(access.thread_index(spec.threads), partials)
-    coordinate = arguments.view.coordinate(index)
-    offsets = access.offsets(arguments.view, coordinate)
+def _compute_alone(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
+    index, share = _place_thread(access.thread_index(spec.threads), arguments.partials)
+    _compute_run(spec, arguments, arguments.view.coordinate(index), index < arguments.count, share)
+
+
+def _compute_block(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
+    assert arguments.blocks is not None
+    place = Placement.of(arguments.blocks)
+    vector, group, *_ = coordinate = arguments.view.coordinate(place.index)
+    runs = _compute_run(spec, arguments, coordinate, place.has_row & place.has_vector, Int32(0))
+    terms = [rounded(run, each.dtype) for run, each in zip(runs[len(spec.results) :], spec.statistics)]
+
+    def channel_of(column: Index) -> tuple[Index, Any]:
+        channel = vector * RUN + column
+        return group * arguments.columns + channel, place.has_vector & (channel < arguments.columns)
+
+    place.reduce(spec.statistics, arguments.blocks, Row(place.row, place.has_row, terms), channel_of)
+
+
+def _compute_run(
+    spec: PointwiseSpec, arguments: PointwiseArguments, coordinate: Any, inside: Any, share: Index
+) -> list:
+    partials, offsets = arguments.partials, access.offsets(arguments.view, coordinate)
     # Threads past the end stay for the warp's shuffles, with nothing to load or store.
-    present = cutlass.select_(index < arguments.count, arguments.columns - coordinate[0] * RUN, Int32(0))
+    present = cutlass.select_(inside, arguments.columns - coordinate[0] * RUN, Int32(0))
     owned = cutlass.select_(share == 0, present, Int32(0))
 
     placed = list(zip(arguments.operands, offsets[len(arguments.results) :]))
@@ -49,6 +69,7 @@ def _compute_run(spec: PointwiseSpec, arguments: PointwiseArguments) -> None:
     runs = evaluate_runs(spec.epilogue, total, operands, gates=gates, scalars=arguments.scalars)
     for rows, offset, values in zip(arguments.results, offsets, runs):
         access.store_run(rows, offset, access.from_floats(values, rows.pointer.dtype), owned)
+    return runs
 
 
 def _place_thread(thread: Index, partials: Partials | None) -> tuple[Index, Index]:

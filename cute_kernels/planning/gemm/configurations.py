@@ -84,7 +84,7 @@ def spec_for(demands: Demands, arch: Architecture, config: Configuration, partia
     """
     if partial:
         whole = spec_for(demands, arch, config)
-        return whole and replace(whole, results=PARTIAL_SUMS, operands=()).filling(arch)
+        return whole and replace(whole, results=PARTIAL_SUMS, operands=(), statistics=()).filling(arch)
     a_run = 128 // DTYPE_BYTES[demands.dtype] if demands.sums_pixels else 0
     try:
         spec = GemmSpec(
@@ -102,7 +102,8 @@ def spec_for(demands: Demands, arch: Architecture, config: Configuration, partia
             mainloop=config.mainloop,
             results=demands.results,
             operands=demands.operands,
+            statistics=demands.statistics,
         ).filling(arch)
     except ValueError:
         return None
-    return spec if spec.suits(arch) else None
+    return spec if spec.suits(arch) and spec.tile_n >= demands.least_columns else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...architectures import Gpu
 from ...epilogue import OPERATIONS, Epilogue
+from ...epilogue.results import trees_of
 from ...problems.tasks import Product, Task
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import GemmSpec
@@ -27,6 +28,7 @@ FENCE_CYCLES = 100  # assumed: a proxy fence and the barrier after it, for each 
 CLUSTER_CYCLES = 400  # assumed: the cluster's barrier, and its drain at the end
 SINGLE_BUFFER_PENALTY = 1.2  # assumed: MMAs wait for fragments that a second buffer would have prefetched
 LAUNCH_SECONDS = 2e-6  # assumed: one more short kernel in the stream
+STATISTIC_INSTRUCTIONS = 4  # roughly, in the SASS: for each accumulator and plane of statistics
 OVERLAP_LOSS = 0.2  # assumed: of two activities that overlap, this share of the shorter is not hidden
 _BELOW_ROUNDING = 1 - 1e-9
 
@@ -44,7 +46,10 @@ class GemmCost:
     def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
         contraction = lowering.contraction
         self.lowering, self.gpu = lowering, gpu
-        self.instructions = epilogue_instructions(contraction.epilogue)
+        self.instructions = epilogue_instructions(trees_of(contraction.typed_epilogue))
+        for statistic in contraction.statistics:
+            self.instructions += epilogue_instructions((statistic.expression,))
+            self.instructions += STATISTIC_INSTRUCTIONS * (1 + statistic.centred)
         self.result_size = contraction.results[0].size << contraction.gated  # in accumulators
         written = sum(region.element_bytes for region in contraction.results)
         self.result_bytes = (written + lowering.element_bytes * sum(contraction.full_size)) / (1 + contraction.gated)

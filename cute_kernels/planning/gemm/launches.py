@@ -7,8 +7,9 @@ from ...layouts.arithmetic import Wide, ceil_div, round_up
 from ...layouts.phases import Phases
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments, ResultArguments, ResultPlacement
+from ...specs.mainloops import SLAB
 from ..contraction import Pass
-from ..plans import PlanBuilder, scalars_of
+from ..plans import PlanBuilder, Scalar
 from ..region import Region
 from ..simt.copies import copy
 from ..simt.pointwise import pointwise
@@ -26,10 +27,8 @@ def is_partial(lowerings: Sequence[Lowering], splits: int) -> bool:
 def writes_partials(lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> bool:
     """A kernel that was built for splits also serves a size that has none."""
     demands = lowerings[0].demands
-    return is_partial(lowerings, splits) or (spec.results, len(spec.operands)) != (
-        demands.results,
-        len(demands.operands),
-    )
+    fused = spec.results, spec.statistics, len(spec.operands)
+    return is_partial(lowerings, splits) or fused != (demands.results, demands.statistics, len(demands.operands))
 
 
 def plan_gemm(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmSpec, splits: int) -> None:
@@ -75,7 +74,9 @@ def _plan_parts(builder: PlanBuilder, lowerings: Sequence[Lowering], spec: GemmS
         assert matrix is not None
         _launch(builder, lowering, spec, [matrix], splits, parts.strides[0])
     operands, sums = _grouped(first, first.contraction.operands), parts.narrow(-1, 0, product.shape[-1])
-    pointwise(builder, first.contraction.epilogue, sums, operands, results, "add up the splits")
+    pointwise(
+        builder, first.contraction.epilogue, sums, operands, results, "add up the splits", first.contraction.reductions
+    )
 
 
 def _grouped(lowering: Lowering, regions: Sequence[Region]) -> list[Region]:
@@ -112,6 +113,8 @@ def _launch(
         row, group, split = map(Wide, (*matrix.strides[1:], split_stride))
         return ResultArguments(matrix.pointer, ResultPlacement(row, group, split, matrix.shape[0]))
 
+    reductions = lowering.contraction.reductions if spec.statistics else None
+    partials = reductions and reductions.partials(builder, lowering.pixels, SLAB, lowering.phases)
     arguments = GemmArguments(
         a=inputs.a,
         b=inputs.b,
@@ -125,8 +128,12 @@ def _launch(
         first_gate=lowering.result_channels // 2 if spec.gated else None,
         results=tuple(map(result_arguments, spec.results, results)),
         operands=tuple(stager.operand(region, operand.access) for region, operand in operands),
-        scalars=scalars_of(spec.epilogue),
+        scalars=tuple(map(Scalar, range(spec.scalars))),
+        channels=lowering.result_channels if spec.reduces else None,
+        statistics=partials,
     )
     macs = tiling.macs(lowering, config)
     occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.total * tiling.cluster)
     builder.launch(spec, tiling.clusters * tiling.cluster, arguments, "multiply", macs, occupied)
+    if reductions and partials:
+        reductions.merge(builder, partials)

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...epilogue.results import Results
+from ...epilogue.results import Results, operands_read
 from ...layouts.arithmetic import ceil_div, round_up
 from ...layouts.im2col import Axis, Walk, exceeded_limit
 from ...layouts.phases import phase_walk
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import PARTIAL_SUMS, GemmOperand
+from ...specs.statistics import Statistic
 from ..contraction import Contraction, Pass
 
 
@@ -24,7 +25,7 @@ def is_pointwise(axes: tuple[Axis, ...]) -> bool:
 
 
 class Demands(NamedTuple):
-    """What a lowering fixes of a spec. No extent is among them."""
+    """What a lowering fixes of a spec. It holds at every batch size and spatial size."""
 
     dtype: str
     view: str  # the loader of the operand that the im2col view describes
@@ -34,6 +35,8 @@ class Demands(NamedTuple):
     swapped: bool
     results: Results
     operands: tuple[GemmOperand, ...]
+    statistics: tuple[Statistic, ...] = ()
+    least_columns: int = 0  # of a tile, which must hold all the channels if it normalises them
 
 
 @dataclass(frozen=True)
@@ -118,12 +121,15 @@ class Lowering:
 
     @property
     def defers_epilogue(self) -> bool:
-        """Swapped, a channel and its gate would lie in different tiles. So a second launch finishes the sums."""
-        return self.route == "swapped" and self.contraction.gated
+        """Swapped, a channel's gate and rows lie across tiles and lanes. So a second launch finishes the sums."""
+        return self.route == "swapped" and (self.contraction.gated or bool(self.contraction.reductions))
 
     @cached_property
     def demands(self) -> Demands:
-        fused = (PARTIAL_SUMS, ()) if self.defers_epilogue else (self.contraction.typed_epilogue, self.operands)
+        contraction = self.contraction
+        columns = round_up(self.result_channels, 8) if contraction.finish else 0
+        fused: tuple[Any, ...] = (contraction.typed_epilogue, self.operands, contraction.statistics, columns)
+        fused = (PARTIAL_SUMS, ()) if self.defers_epilogue else fused
         view, sums_pixels = "tiled" if self.is_plain else self.route, self.computes is Pass.WGRAD
         rows = len(self.axes), self.phases > 1, self.route == "swapped"
         return Demands(self.contraction.dtype, view, sums_pixels, *rows, *fused)
@@ -132,9 +138,9 @@ class Lowering:
     def operands(self) -> tuple[GemmOperand, ...]:
         """The cheapest access that each operand's shape allows. Its strides must not change the kernel."""
         contraction, chosen = self.contraction, []
-        ring_is_free = self._has_ring
-        for region, full_size in zip(contraction.operands, contraction.full_size):
-            if full_size and ring_is_free and region.dtype == contraction.dtype:
+        ring_is_free = True
+        for position, (region, full_size) in enumerate(zip(contraction.operands, contraction.full_size)):
+            if full_size and ring_is_free and self._fits_the_ring(position):
                 access, ring_is_free = "tile", False
             elif region.shape[-1] == 1 and not full_size:
                 access = "pixel"
@@ -147,11 +153,11 @@ class Lowering:
     def accesses(self) -> tuple[tuple[str, ...], ...]:
         """Every access that can read each operand. Its kernel may have been built where the shape allowed less."""
         contraction, legal = self.contraction, []
-        for region in contraction.operands:
+        for position, region in enumerate(contraction.operands):
             accesses = ["pixel"] * (region.shape[-1] == 1)
             if region.shape[-1] == contraction.results[0].shape[-1]:
                 accesses += ["strided"] + ["channel"] * (prod(region.shape[:-1]) == 1)
-                accesses += ["tile"] * (self._has_ring and region.dtype == contraction.dtype)
+                accesses += ["tile"] * self._fits_the_ring(position)
             legal.append(tuple(accesses))
         return tuple(legal)
 
@@ -161,6 +167,12 @@ class Lowering:
             and all(each.access in legal for each, legal in zip(operands, self.accesses))
             and sum(each.access == "tile" for each in operands) <= 1
         )
+
+    def _fits_the_ring(self, position: int) -> bool:
+        """The ring gives each chunk once, so not to the second pass of a norm over the channels."""
+        contraction = self.contraction
+        read_again = contraction.finish and position in operands_read([contraction.finish])
+        return self._has_ring and contraction.operands[position].dtype == contraction.dtype and not read_again
 
     @property
     def _has_ring(self) -> bool:

@@ -130,7 +130,7 @@ class _Scorer:
 
 def may_split(lowering: Lowering) -> bool:
     """Whether a kernel can write float32 sums for a second launch to finish."""
-    return lowering.phases == 1
+    return lowering.phases == 1 and not lowering.contraction.finish
 
 
 def _without_empty_splits(steps: int, splits: int) -> int:

@@ -46,9 +46,14 @@ def _simplified(contraction: Contraction) -> Contraction:
 def route_standings(contraction: Contraction) -> dict[str, Standing]:
     """Every route that can run it."""
     contraction = _simplified(contraction)
-    routes = {_direct_route(pieces(contraction)): Standing.PLAUSIBLE}
+    parts = pieces(contraction)
+    if len(parts) > 1 and contraction.reductions:
+        raise UnsupportedProblem("statistics cover at most 2^30 pixels")
+    if contraction.finish and contraction.groups > 1:
+        raise UnsupportedProblem("a layer with groups cannot be normalised over its channels")
+    routes = {_direct_route(parts): Standing.PLAUSIBLE}
     if "gemm" in routes:
-        if contraction.computes is Pass.FPROP and contraction.groups == 1:
+        if contraction.computes is Pass.FPROP and contraction.groups == 1 and not contraction.finish:
             few_rows = contraction.features.size // contraction.features.shape[-1] <= MAX_SWAPPED_ROWS
             routes["swapped"] = Standing.PLAUSIBLE if few_rows else Standing.STAND_IN
         if contraction.axes:

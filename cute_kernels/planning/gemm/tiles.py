@@ -98,7 +98,7 @@ class Family:
         if config.multicast not in multicasts(self.lowering, self.gpu, config):
             return None
         if partial:  # such a kernel has no epilogue, so it may have been made for a lighter one
-            bare = demands._replace(results=(Result(ACCUMULATOR, demands.dtype),), operands=())
+            bare = demands._replace(results=(Result(ACCUMULATOR, demands.dtype),), operands=(), statistics=())
             return spec_for(demands, arch, config, True) or spec_for(bare, arch, config, True)
         if spec.operands != demands.operands and not self.lowering.accepts(spec.operands):
             return None

@@ -5,9 +5,11 @@ that is not so is staged. A channel multiplier is the first outer axis, so a vec
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+from ...epilogue import IDENTITY
 from ...errors import UnsupportedProblem
 from ...layouts.arithmetic import Wide, ceil_div, round_up
 from ...layouts.im2col import Axis
@@ -27,6 +29,7 @@ from ..plans import PlanBuilder, scalars_of
 from ..region import Region
 from . import stencils
 from .copies import copy
+from .pointwise import finish_product
 from .sums import sum_into
 from .traversal import LAUNCH_LIMIT, has_aligned_rows
 
@@ -67,6 +70,12 @@ def plan_depthwise(builder: PlanBuilder, contraction: Contraction) -> None:
             raise UnsupportedProblem("a depthwise convolution spans 2^30 pixels or more along one axis")
     point_line = contraction.computes is Pass.DGRAD and not stencils.can_scatter(contraction.axes[-1])
     shapes = _Shapes(contraction.groups, contraction.group_features, point_line)
+    if contraction.reductions and contraction.computes is Pass.FPROP and shapes.multiplier > 1:
+        # A thread's channels then lie apart in the result, so a second launch finishes it.
+        sums = builder.workspace(contraction.features.shape, "float32")
+        bare = replace(contraction, results=(sums,), epilogue=IDENTITY, operands=(), full_size=(), reductions=None)
+        _plan_pixels(builder, bare, shapes)
+        return finish_product(builder, contraction, sums.unflatten(0, (1, sums.shape[0])), "finish the product")
     (_plan_wgrad if contraction.computes is Pass.WGRAD else _plan_pixels)(builder, contraction, shapes)
 
 
@@ -98,7 +107,8 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
     written = [*results, *operands]
     tensors = [source, filters, *written]
     vectors, still = source.shape[-1] // RUN, [0] * len(tensors)
-    group = _channel_group(vectors)
+    reductions = contraction.reductions
+    group = vectors if reductions else _channel_group(vectors)
     modes: list[_Mode] = [
         (cover.strips, still),
         (cover.phases, still),
@@ -110,15 +120,23 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
         (group, [RUN * tensor.strides[-1] for tensor in tensors]),
     ]
     dtypes = tuple(operand.dtype for operand in operands)
-    spec = DepthwiseSpec(contraction.dtype, cover.stencil, len(outer), contraction.typed_epilogue, dtypes)
+    spec = DepthwiseSpec(
+        contraction.dtype, cover.stencil, len(outer), contraction.typed_epilogue, dtypes, contraction.statistics
+    )
     tensors[1] = filters.expand((source.shape[0], *filters.shape[1:]))
-    for batch in _batches(tensors, modes):
+    for batch in [tensors] if reductions else _batches(tensors, modes):
+        rows = batch[0].shape[0] * prod(extent for extent, _ in modes) // vectors
+        blocks, grid = None, ceil_div(rows * vectors, spec.threads)
+        if reductions:
+            blocks, grid = reductions.blocks(builder, rows, vectors)
         threads, count = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *modes])
         lines = tuple(map(_line, batch))
         outputs = lines[2 : 2 + len(results)], lines[2 + len(results) :]
-        rest: tuple[Any, ...] = reads, writes, tuple(outer[::-1]), scalars_of(contraction.epilogue)
+        rest: tuple[Any, ...] = reads, writes, tuple(outer[::-1]), scalars_of(spec.epilogue), blocks
         arguments = DepthwiseArguments(lines[0], lines[1], *outputs, threads, count, *rest)
-        builder.launch(spec, ceil_div(count, spec.threads), arguments, "depthwise convolution")
+        builder.launch(spec, grid, arguments, "depthwise convolution")
+        if reductions and blocks:
+            reductions.merge(builder, blocks.partials)
 
     for result, staged in zip(wanted, results):
         if staged is not result:

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from math import prod
 
 from ...epilogue import Epilogue, Result
+from ...errors import UnsupportedProblem
 from ...layouts.arithmetic import Wide, ceil_div
 from ...layouts.linear import STRIDED
 from ...problems.tasks import Pointwise
 from ...specs.simt import RUN, Partials, PointwiseArguments, PointwiseSpec
+from ..contraction import Contraction
 from ..plans import PlanBuilder, scalars_of
 from ..region import Region
+from ..statistics import Reductions
 from .copies import reordered, transposed_axis
 from .traversal import BUSY_THREADS, per_launch, rows_of, simplified, view_of
 
@@ -20,6 +23,18 @@ def plan_pointwise(builder: PlanBuilder, task: Pointwise, inputs: Sequence[Regio
     pointwise(builder, task.expressions, None, inputs, outputs, "pointwise")
 
 
+def finish_product(builder: PlanBuilder, contraction: Contraction, sums: Region | None, purpose: str) -> None:
+    """The contraction's epilogue and statistics, over float32 `sums` that are laid out as its results are."""
+
+    def one_group(region: Region) -> Region:
+        return region.unflatten(-1, (1, region.shape[-1]))
+
+    operands, results = (list(map(one_group, each)) for each in (contraction.operands, contraction.results))
+    pointwise(
+        builder, contraction.epilogue, sums and one_group(sums), operands, results, purpose, contraction.reductions
+    )
+
+
 def pointwise(
     builder: PlanBuilder,
     epilogue: Epilogue,
@@ -27,31 +42,49 @@ def pointwise(
     operands: Sequence[Region],
     results: Sequence[Region],
     purpose: str,
+    reductions: Reductions | None = None,
 ) -> None:
     """Writes one result for each expression.
 
     Operands broadcast to the results. The accumulator is zero if None, else the sum of a float32 region over its extra
     leading axis. If the epilogue reads a gate, that region's rows are twice as long.
+    With `reductions`, the last two axes are the groups and their channels.
     The kernel depends on the epilogue and the dtypes alone.
     """
     shape = results[0].shape
-    spec = PointwiseSpec(tuple(map(Result, epilogue, _dtypes(results))), _dtypes(operands), accumulator is not None)
+    typed, statistics = tuple(map(Result, epilogue, _dtypes(results))), reductions.statistics if reductions else ()
+    spec = PointwiseSpec(typed, _dtypes(operands), accumulator is not None, statistics)
     regions = [*results, *(_readable(builder, operand.expand(shape), results[0]) for operand in operands)]
     if accumulator is not None:
         first = accumulator._replace(shape=shape, strides=accumulator.strides[1:])
         regions += [first.narrow(-1, half * shape[-1], shape[-1]) for half in range(spec.sums)]
     tensors = len(results) + len(operands)
 
-    for part in per_launch(simplified(regions), STRIDED):
+    for part in [_in_rows(regions)] if reductions else per_launch(simplified(regions), STRIDED):
         *outer, columns = part[0].shape
         count = prod(outer) * ceil_div(columns, RUN)
         partials = None if accumulator is None else _partials(builder, accumulator, part[tensors:], count)
         rows = tuple(map(rows_of, part[:tensors]))
         view = view_of(part[: tensors + 1], STRIDED, RUN)
         written, read = rows[: len(results)], rows[len(results) :]
-        arguments = PointwiseArguments(written, read, partials, view, count, columns, scalars_of(epilogue))
-        threads = count << (partials.sharing if partials else 0)
-        builder.launch(spec, ceil_div(threads, spec.threads), arguments, purpose)
+        blocks, grid = None, ceil_div(count << (partials.sharing if partials else 0), spec.threads)
+        if reductions:
+            blocks, grid = reductions.blocks(builder, prod(outer[:-1]), outer[-1] * ceil_div(columns, RUN))
+            partials = partials and partials._replace(sharing=0)  # a warp's lanes are taken by its rows
+        arguments = PointwiseArguments(written, read, partials, view, count, columns, scalars_of(spec.epilogue), blocks)
+        builder.launch(spec, grid, arguments, purpose)
+        if reductions and blocks:
+            reductions.merge(builder, blocks.partials)
+
+
+def _in_rows(regions: Sequence[Region]) -> list[Region]:
+    """Merges the axes before the groups where all the regions allow it. Their order stays, as the slots count on it."""
+    for axis in reversed(range(len(regions[0].shape) - 3)):
+        merged = [flat for region in regions if (flat := region.flatten(axis, axis + 2))]
+        regions = merged if len(merged) == len(regions) else regions
+    if len(regions[0].shape) > STRIDED:
+        raise UnsupportedProblem(f"statistics cover operands of at most {STRIDED - 2} strided axes before the channels")
+    return list(regions)
 
 
 def _dtypes(regions: Sequence[Region]) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ def _shuffle(ins):
             "up": lane - selector,
             "down": lane + selector,
             "bfly": lane ^ selector,
-            "idx": lane & segment | selector & ~segment,
+            "idx": lane & segment | selector & (31 ^ segment),
         }[mode]
         valid = source >= edge if mode == "up" else source <= edge
         return np.where(valid, thread - lane + source, thread), valid

@@ -1,0 +1,90 @@
+"""Statistics of a result's channels: the partials that a kernel writes beside it, and the kernel that merges them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..epilogue import Epilogue, Expr
+from ..layouts.arithmetic import Index
+from ..layouts.fast_divmod import FastDivmod
+from ..layouts.slots import Slots
+from ..stored import stored
+from .kernel import KernelSpec
+from .mainloops import WARPGROUP
+
+QUAD = 4  # lanes that share a row
+BLOCK_ROWS = WARPGROUP // QUAD  # of a kernel without tensor cores, whose threads each hold one
+
+
+@stored("statistic")
+@dataclass(frozen=True)
+class Statistic:
+    """The sum of an expression, once rounded to `dtype`; if `centred`, the sum of its squared deviations too."""
+
+    expression: Expr
+    dtype: str
+    centred: bool
+
+
+def planes(statistics: Sequence[Statistic]) -> int:
+    """Floats that a slot holds for each channel."""
+    return sum(1 + each.centred for each in statistics)
+
+
+def scratch_bytes(statistics: Sequence[Statistic]) -> int:
+    """Of one warpgroup: two buffers, each with a float a thread for every plane and for the count."""
+    return 2 * (planes(statistics) + 1) * WARPGROUP * 4 if statistics else 0
+
+
+class PartialStatistics(NamedTuple):
+    values: Any  # float32 (slot, plane, channel)
+    counts: Any  # float32 (slot)
+    slots: Slots
+    channels: Index  # over all groups
+
+
+class Blocks(NamedTuple):
+    """Places a kernel without tensor cores for statistics: a CTA takes 32 rows by 4 vectors."""
+
+    partials: PartialStatistics
+    across: FastDivmod  # CTAs side by side
+    vectors: Index  # of one row
+
+
+@stored("merge")
+@dataclass(frozen=True)
+class MergeSpec(KernelSpec):
+    """Merges the slots of each sample and group of channels in a fixed order, and evaluates the reduced results."""
+
+    centred: tuple[bool, ...]  # of each statistic
+    sources: tuple[int, ...]  # each result's statistic
+    finishes: Epilogue
+    operands: tuple[str, ...]  # dtypes
+
+    family = "merge"
+    name = "merge_statistics"
+    threads = 512
+
+    @property
+    def shared_bytes(self) -> int:
+        return (1 + len(self.centred) + sum(self.centred)) * self.threads * 4
+
+
+class PerChannel(NamedTuple):
+    """A (sample, channel) tensor."""
+
+    pointer: Any
+    sample: Index  # strides, in elements
+    channel: Index
+
+
+class MergeArguments(NamedTuple):
+    partials: PartialStatistics
+    spans: FastDivmod  # CTAs of one sample
+    span: Index  # a CTA's channels, which are whole groups
+    lanes: FastDivmod  # threads side by side over them; fewer than the span only if that is one group
+    group_lanes: FastDivmod  # those of one group
+    depth: Index  # threads that share a lane's slots: a power of two
+    results: tuple[PerChannel, ...]
+    operands: tuple[PerChannel, ...]
+    scalars: tuple[Any, ...]

@@ -1,0 +1,42 @@
+"""Where partial statistics lie: one fixed slot for each block of rows and each sample that the block touches."""
+
+from typing import NamedTuple
+
+from .arithmetic import Index, ceil_div, choose, within
+from .fast_divmod import FastDivmod
+
+
+class Slots(NamedTuple):
+    """Blocks and samples both grow with the row, so their sum tells their pairs apart. Each phase has its own layer.
+
+    Statistics over the batch take all the rows as one sample.
+    """
+
+    rows: Index  # of one layer
+    sample_rows: FastDivmod
+    block_rows: FastDivmod
+    layers: Index
+    per_layer: Index
+
+    @classmethod
+    def of(cls, rows: int, samples: int, block_rows: int, layers: int = 1) -> "Slots":
+        extents = FastDivmod.of(max(rows // samples, 1)), FastDivmod.of(block_rows)
+        return cls(rows, *extents, layers if rows else 0, ceil_div(rows, block_rows) + samples - 1)
+
+    def slot(self, layer: Index, block: Index, sample: Index) -> Index:
+        return layer * self.per_layer + block + sample
+
+    def samples_of(self, block: Index) -> tuple[Index, Index]:
+        """The first, and the one after the last. A block past the last row has none."""
+        first = block * self.block_rows.divisor
+        after = first + self.block_rows.divisor
+        last = choose(after < self.rows, after, self.rows) - 1
+        return self.sample_rows.divmod(first)[0], choose(first < self.rows, self.sample_rows.divmod(last)[0] + 1, 0)
+
+    def blocks_of(self, sample: Index) -> tuple[Index, Index]:
+        """Likewise."""
+        first = sample * self.sample_rows.divisor
+        return self.block_rows.divmod(first)[0], self.block_rows.divmod(first + self.sample_rows.divisor - 1)[0] + 1
+
+    def holds(self, sample: Index, row: Index) -> Index:
+        return within(row - sample * self.sample_rows.divisor, self.sample_rows.divisor)
