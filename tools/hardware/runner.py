@@ -110,6 +110,8 @@ class Runner:
             kept.note(ledger.FAILED, *kept.tests(ledger.RUNNING))  # it took its process with it
             if kept.states() == before or not kept.tests(*ledger.OPEN):
                 break
+        if status == 0:
+            kept.forget(ledger.WAITING)  # these were renamed or removed since an earlier command
         counts = kept.counts()
         if status and not counts[ledger.FAILED]:
             return FAILED, f"exit status {status}; {_tally(kept)}", printed

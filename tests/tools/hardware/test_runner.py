@@ -127,7 +127,8 @@ def test_a_step_that_is_cut_short_counts_what_never_ran_and_goes_on_from_there(r
         patch.setattr(runner, "run_logged", cut_short)
         kept = run(step("cut", source))
     assert (kept.outcome("cut"), kept.row("cut")["detail"]) == ("unfinished", "1 passed, 2 never ran")
-    kept = run(step("cut", source.replace("passes(): pass", "passes(): assert not 'run twice'")))
+    mended = source.replace("passes(): pass", "passes(): assert not 'run twice'").replace("test_last", "test_renamed")
+    kept = run(step("cut", mended))
     assert (kept.outcome("cut"), kept.row("cut")["detail"]) == ("passed", "3 passed, 0 never ran")
 
 
