@@ -10,6 +10,7 @@ from .moved import FormerModules
 from .problems import ConvProblem, LinearProblem
 
 if TYPE_CHECKING:
+    from .models.compile.exported import fuse
     from .models.conversion import convert, revert
     from .models.recording import record
     from .models.report import Report
@@ -33,6 +34,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "fuse",
     "linear",
     "record",
     "revert",
@@ -44,6 +46,7 @@ sys.meta_path.append(FormerModules())
 _HOMES = {
     "Registry": ".registry",
     "convert": ".models.conversion",
+    "fuse": ".models.compile.exported",
     "record": ".models.recording",
     "revert": ".models.conversion",
     "Report": ".models.report",

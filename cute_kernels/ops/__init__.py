@@ -1,3 +1,3 @@
 """Everything that torch sees. Importing this package registers the ops, as loading an exported program needs."""
 
-from . import autograd  # noqa: F401
+from . import autograd, flops  # noqa: F401

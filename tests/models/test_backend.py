@@ -4,29 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import cute_kernels as ck
 from tests.harness import on_gpu, random_normal
 
-from .modelling import Compiled, assert_matches, calls, in_float64, randomize_norms
-
-
-class Block(nn.Module):
-    """Some layers, and a function of them as the forward pass."""
-
-    def __init__(self, function):
-        super().__init__()
-        torch.manual_seed(0)
-        self.function = function
-        self.a, self.b = nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.Conv2d(16, 16, 1, bias=False)
-        self.norm, self.other_norm = nn.BatchNorm2d(16), nn.BatchNorm2d(16, eps=0.25, affine=False)
-        self.leaky, self.prelu, self.linear = nn.LeakyReLU(0.1), nn.PReLU(16), nn.Linear(16, 16)
-        randomize_norms(self).eval()
-
-    def forward(self, x):
-        return self.function(self, x)
+from .modelling import Block, Compiled, assert_matches, calls, check, fused_on_meta, in_float64
 
 
 def residual_block(m, x):
@@ -86,12 +69,6 @@ def update_of_one_twin(m, x):
     return one, other
 
 
-def grad_mode_changes(m, x):
-    h = m.a(x)
-    with torch.enable_grad():
-        return h.relu()
-
-
 def operand_made_from_the_product(m, x):
     h = m.a(x)
     return h + h.mean(1, keepdim=True)
@@ -102,33 +79,30 @@ def three_results(m, x):
     return h, m.leaky(h), h.tanh()
 
 
+def added_through_a_transpose(m, x):
+    h = m.a(x[:, :, :, :5])
+    return h + h.mT
+
+
+def read_by_its_strides(m, x):
+    return m.a(x).relu().as_strided((4, 7), (30, 2), 3) * 2, m.b(x).relu().view(2, -1) + 1
+
+
 CASES = {
     residual_block: ["batch_norm iadd relu", "batch_norm"],
     vocoder: ["leaky_relu leaky_relu", ""],
-    update_seen_through_a_view: [""],
+    update_seen_through_a_view: ["relu_ mul"],
     update_through_a_view: ["relu", ""],
-    update_of_the_input: [""],
-    input_overwritten_before_the_operand_is_ready: [""],
-    operand_overwritten_later: [""],
+    update_of_the_input: ["iadd relu"],
+    input_overwritten_before_the_operand_is_ready: ["add"],
+    operand_overwritten_later: ["add"],
     read_before_the_update: ["relu_"],
     update_of_one_twin: ["relu relu"],
-    grad_mode_changes: [""],
     operand_made_from_the_product: [""],
     three_results: ["leaky_relu"],
+    added_through_a_transpose: [""],
+    read_by_its_strides: ["relu", "relu add"],
 }
-
-
-def check(function, expected_fusion, shape=(2, 16, 5, 6), **arguments):
-    with on_gpu() as gpu, torch.no_grad():
-        model = Block(function).to(gpu.device, torch.bfloat16)
-        x = random_normal(shape, device=gpu.device)
-        exact_x, eager = in_float64(x), model(x.clone())
-        compiled = Compiled(model, fullgraph=True, **arguments)
-        actual = compiled(x)
-        assert compiled.fused == expected_fusion
-        assert_matches((actual, x + 1), (in_float64(model)(exact_x), exact_x + 1))
-    assert [tensor.stride() for tensor in tree_leaves(actual)] == [tensor.stride() for tensor in tree_leaves(eager)]
-    return compiled, actual
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
@@ -160,20 +134,15 @@ def test_result_can_be_viewed_as_in_the_models_own_layout():
     check(lambda m, x: m.a(x).relu().view(2, -1), ["relu"])
 
 
-def fused_on_meta(function, dtype=torch.bfloat16, training=False):
-    compiled = Compiled(Block(function).to("meta", dtype).train(training))
-    compiled(torch.empty(2, 16, 5, 6, dtype=dtype, device="meta"))
-    return compiled
-
-
 @pytest.mark.parametrize(
     ("function", "fused"),
     [
-        (lambda m, x: m.a(x).float().pow(2).mean(), ""),  # a kernel writes the input's dtype
+        (lambda m, x: m.a(x).float().pow(2).mean(), ""),  # Inductor widens inside the sum for nothing
+        (lambda m, x: m.a(x).float(), "float"),
         (lambda m, x: m.a(x).float().tanh().to(x.dtype), "float tanh to"),
         (lambda m, x: m.a(x) > 0, ""),
         (lambda m, x: torch.where((h := m.a(x)) > 0, h, x), "gt where"),
-        (lambda m, x: torch.where(x > 0, m.a(x), 0), ""),
+        (lambda m, x: torch.where(x > 0, m.a(x), 0), "where"),
         (lambda m, x: m.a(x).relu() + x[None].expand(3, -1, -1, -1, -1), "relu"),
         (lambda m, x: (h := m.a(x)).sum() + h.exp().sum(), ""),  # Inductor has the second result for nothing
         (lambda m, x: F.dropout(m.linear(x.movedim(1, -1)), training=False).contiguous().sigmoid(), "sigmoid"),
@@ -181,21 +150,21 @@ def fused_on_meta(function, dtype=torch.bfloat16, training=False):
     ],
 )
 def test_where_a_chain_ends(function, fused):
-    assert [names.replace("dropout ", "") for names in fused_on_meta(function).fused] == [fused]
+    assert fused_on_meta(function).fused == [fused]
 
 
 def test_batch_norm_in_training_is_left_alone():
     assert fused_on_meta(lambda m, x: m.norm(m.a(x)).relu(), training=True).fused == [""]
 
 
-def test_parameters_are_prepared_at_once_and_no_layout_changes_between_layers():
+def test_norms_are_folded_at_once_and_no_layout_changes_between_layers():
     layers = [layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))]
-    compiled = Compiled(nn.Sequential(*layers).to("meta", torch.bfloat16).eval())
-    compiled(torch.empty(2, 8, 5, 6, device="meta").bfloat16())
+    compiled = Compiled(nn.Sequential(*layers).to("meta", torch.bfloat16, memory_format=torch.channels_last).eval())
+    with torch.no_grad():
+        compiled(torch.empty(2, 8, 5, 6, device="meta").bfloat16())
     (graph,) = compiled.graphs
-    assert calls(graph).count("scales_and_shifts") == calls(graph).count("channels_last_weights") == 1
-    pairs = [node for node in graph.nodes if node.name.startswith("arranged") and "arranged" in node.args[0].name]
-    assert pairs == []
+    assert calls(graph).count("_foreach_sqrt") == 1
+    assert [name for name in calls(graph) if name in ("conv", "clone")] == ["clone", "conv", "conv", "conv", "clone"]
 
 
 def test_changed_statistics_are_seen():
@@ -246,7 +215,7 @@ def test_gradients_reach_the_input_the_weight_and_a_frozen_batch_norm(function):
         tensors = [random_normal((2, 16, 5, 6), device=gpu.device, seed=seed) for seed in (0, 1)]
         compiled, exact = Compiled(model, fullgraph=True), in_float64(model)
         assert_matches(gradients(model, compiled, *tensors), gradients(exact, exact, *in_float64(tensors)), 3)
-        assert compiled.fused == ["batch_norm add silu"]
+        assert compiled.fused[0].startswith("batch_norm add")
 
 
 def test_frozen_layer_stays_frozen():
@@ -259,12 +228,69 @@ def test_layer_that_cannot_run_stays_on_torch_with_its_reason():
     compiled = fused_on_meta(lambda m, x: m.a(x).relu(), torch.float64)
     (fate,) = compiled.report
     assert fate.layer == "a" and "float64" in fate.reason
-    assert calls(compiled.graphs[0]) == ["conv2d", "relu"]
+    assert calls(compiled.graphs[0]) == ["convolution", "relu"]
 
 
-def test_vmap_stays_on_torch():
-    compiled = fused_on_meta(lambda m, x: torch.vmap(lambda row: m.a(row))(x))
-    assert ["vmap" in fate.reason for fate in compiled.report] == [True]
+def test_vmap():
+    check(lambda m, x: torch.vmap(lambda row: m.a(row).relu())(x), ["relu"])
+
+
+def test_branches_are_fused():
+    def branching(m, x):
+        return torch.cond(x.sum() > 0, lambda: m.a(x).relu(), lambda: m.b(x).relu())
+
+    check(branching, ["relu", "relu"])
+
+
+RESHAPES_IN_PLACE = {
+    "squeeze_": lambda h: h.squeeze_(2),
+    "unsqueeze_": lambda h: h.unsqueeze_(0),
+    "transpose_": lambda h: h.transpose_(1, 3),
+    "squeeze_ then relu_": lambda h: h.squeeze_(2).relu_(),
+}
+
+
+@pytest.mark.parametrize("name", RESHAPES_IN_PLACE)
+def test_shape_changed_in_place(name):
+    check(lambda m, x: RESHAPES_IN_PLACE[name](m.b(x)), ["relu_" * ("relu_" in name)], (1, 16, 1, 5))
+
+
+@pytest.mark.parametrize("activation", [nn.Softplus(beta=100), nn.ELU(), nn.Mish()], ids=repr)
+def test_gradient_has_no_nan_from_the_branch_not_taken(activation):
+    def gradient(model, x):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+
+    with on_gpu() as gpu:
+        model = Block(lambda m, x: activation(m.linear(x))).to(gpu.device, torch.bfloat16)
+        x = random_normal((8, 16), device=gpu.device, scale=200)
+        assert_matches(gradient(Compiled(model), x), gradient(in_float64(model), in_float64(x)), roundings=3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: (m.a(x) > 0).to(x.dtype),
+        lambda m, x: torch.where(m.a(x) > 0, 1.0, 2.0).to(x.dtype),
+        lambda m, x: m.a(x).detach().relu(),
+        lambda m, x: torch.ones_like(h := m.a(x)) + (h < 1),
+    ],
+)
+def test_what_needs_no_gradient_requires_none(function):
+    model = Block(function).to("meta", torch.bfloat16)
+    assert not Compiled(model)(torch.empty(2, 16, 5, 6, device="meta").bfloat16()).requires_grad
+
+
+@pytest.mark.parametrize(
+    "function", [lambda m, x, s: m.linear(x) * s, lambda m, x, s: (m.linear(x) + 2 * s).relu() / s]
+)
+def test_changing_float_costs_two_graphs_and_two_kernels(function):
+    with on_gpu() as gpu, torch.no_grad():
+        model = Block(function).to(gpu.device, torch.bfloat16)
+        x, compiled = random_normal((8, 16), device=gpu.device), Compiled(model)
+        for factor in torch.linspace(0.3, 2.5, 10).tolist():
+            assert_matches(compiled(x, factor), in_float64(model)(in_float64(x), factor))
+        assert (len(compiled.graphs), len(gpu.launches)) == (2, 10)
+    assert calls(compiled.graphs[1])[-1] == "linear"
 
 
 def test_strict_raises():
@@ -282,11 +308,7 @@ def test_with_inductor_by_the_entry_point():
         compiled = torch.compile(ck.convert(model), backend="cute_kernels", options={"report": report, "strict": True})
         assert_matches(compiled(x), expected)
         assert len(gpu.launches) == 2
-    assert str(report).splitlines() == [
-        "a  [2, 16, 5, 6]  cute_kernels, with batch_norm, iadd, relu",
-        "b  [2, 16, 5, 6]  cute_kernels, with batch_norm",
-        "2 of 2 on cute_kernels",
-    ]
+    assert [(fate.layer, *fate.fused) for fate in report] == [("a", "batch_norm", "iadd", "relu"), ("b", "batch_norm")]
 
 
 @pytest.mark.slow

@@ -113,14 +113,9 @@ def test_resnet50_leaves_no_batch_norm_relu_or_residual_add():
     with torch.no_grad():
         compiled(x)
     assert len(compiled.fused) == 54
-    bookkeeping = {"getitem", "arranged", "reshape", "scales_and_shifts", "channels_last_weights"}
-    assert set(calls(compiled.graphs[0])) - bookkeeping == {
-        "conv.default",
-        "linear.default",
-        "max_pool2d",
-        "adaptive_avg_pool2d",
-        "flatten",
-    }
+    work = [name for name in calls(compiled.graphs[0]) if name != "clone"]
+    work = work[work.index("conv") :]  # after the norms' parameters are folded
+    assert [name for name in work if name != "conv" and "max_pool" not in name] == ["mean", "linear"]
 
 
 @pytest.mark.slow

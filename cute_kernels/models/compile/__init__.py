@@ -1,1 +1,1 @@
-"""The graph pass behind `torch.compile(model, backend="cute_kernels")`."""
+"""The graph pass behind `torch.compile(model, backend="cute_kernels")` and `fuse`. It starts in fusion.py."""

@@ -1,113 +1,154 @@
-"""`torch.compile(model, backend="cute_kernels")`: fuses each convolution and linear with what follows it.
+"""`torch.compile(model, backend="cute_kernels")`: Inductor, with our pass on its forward and backward graphs."""
 
-The rewrite happens on Dynamo's graph, before autograd is traced, so the fused ops bring their own backward pass.
-Inductor compiles whatever is left.
-"""
-
-import re
+import functools
+import inspect
+import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import reorder_for_locality
+from torch.fx import Graph, GraphModule
 
 from ...errors import UnsupportedProblem
-from ...ops.support import refusal
-from ...problems import Problem
-from ...problems.tensor_type import TensorType
-from ...runtime.binding import dtype_name
-from ..layers import FUNCTION_NAMES, NOT_PLAIN, TorchCall, slower_than_torch
-from ..report import Fate, Report, announce
-from .chains import Chain, Operand, chains
-from .dataflow import Dataflow, example, hints, is_plain_tensor
-from .rewrite import Rewriter, channel_shape
+from ...registry import Registry
+from ...runtime.active import active_driver
+from ..layers import precision_switches
+from .builder import Builder
+from .concatenation import write_into_concatenations
+from .decompositions import after_the_pass, before_the_pass
+from .fusion import fuse_graph, log
+from .parameters import arrange_weights
+from .selection import Options, can_compile
 
 
 def compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The backend. The options `report`, `strict` and `tune` are ours; `mode` and the others are Inductor's."""
-    options = dict(options or {})
-    report, strict = options.pop("report", None), options.pop("strict", False)
-    fuse(module, report, strict, options.pop("tune", False))
-    if any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in inputs):
-        return module.forward  # only shapes are wanted, as by `record`
+    patches = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    ours = {name: patches.pop(name) for name in ("report", "strict", "tune") if name in patches}
     if mode is not None:
-        options = torch._inductor.list_mode_options(mode) | options
-    from torch._inductor.compile_fx import compile_fx  # seconds to import
-
-    return compile_fx(module, list(inputs), config_patches=options)  # type: ignore[return-value]
-
-
-def fuse(module: GraphModule, report: Report | None = None, strict: bool = False, tune: bool = False) -> None:
-    """Rewrites the graph, and those nested in it (checkpointed blocks, branches), in place."""
-    for part in module.modules():
-        if not isinstance(part, GraphModule):
-            continue
-        products = [node for node in part.graph.nodes if node.target in FUNCTION_NAMES]
-        if not products:
-            continue
-        dataflow = Dataflow(part.graph)
-        rewriter = Rewriter(part.graph, dataflow)
-        for product in products:
-            fate, chain = _decide(product, dataflow, tune)
-            announce(fate, report, strict)
-            if chain is not None and fate.problem is not None:
-                rewriter.replace(chain, fate.problem)
-        rewriter.finish()
-        part.recompile()
+        patches = torch._inductor.list_mode_options(mode) | patches
+    patches = {"shape_padding": False} | patches  # it pads matrix products for cuBLAS
+    with config.patch(patches):
+        # A CUDA graph would replay a launch with the numbers that it was captured with.
+        chosen = Options(**ours, scalars=not config.triton.cudagraphs)
+        devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
+        joining = _JoiningPass(config.post_grad_custom_post_pass)
+        fusion = _FusionPass(chosen, devices, joining)
+    if _is_on_meta(inputs):  # only shapes are wanted, as by `record`
+        return interpreted(module, inputs, chosen, patches)
+    patches |= {
+        "post_grad_custom_pre_pass": fusion,
+        "post_grad_custom_post_pass": joining,
+        "reorder_for_locality": False,
+    }
+    table = before_the_pass(select_decomp_table())
+    return compile_fx(module, list(inputs), fusion.compile, patches, table)  # type: ignore[return-value]
 
 
-def _decide(product: Node, dataflow: Dataflow, tune: bool) -> tuple[Fate, Chain | None]:
-    """Takes the longest chain that can run. With dynamic shapes, the sizes of the first call decide."""
-    layer = _layer_name(product)
+def interpreted(
+    module: GraphModule, inputs: Sequence[Any], options: Options, patches: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The same graphs and the same fusion, but each op that is left runs as it is, with no code generated."""
+
+    def fuse(graphs: GraphModule, *_: Any, is_backward: bool = False, **__: Any) -> Any:
+        for part in graphs.modules():
+            if isinstance(part, GraphModule):
+                fuse_graph(Builder(part.graph, inductor=False), options, is_backward)
+                part.recompile()
+        return make_boxed_func(graphs)
+
+    # On the meta device, folding constants drops all the work.
+    patches = {"shape_padding": False, "joint_graph_constant_folding": not _is_on_meta(inputs)} | (patches or {})
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        table = before_the_pass(select_decomp_table())
+        return compile_fx(module, list(inputs), fuse, patches, table)  # type: ignore[return-value]
+
+
+def _is_on_meta(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs)
+
+
+class _Hook(CustomGraphPass):
+    """Takes the place of the user's own passes, and runs them first."""
+
+    def __init__(self, given: Any) -> None:
+        self._earlier: list[Any] = list(given) if isinstance(given, list | tuple) else [given] if given else []
+        self.is_inference = False
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self._earlier:
+            told = "is_inference" in inspect.signature(each).parameters
+            each(graph, **({"is_inference": self.is_inference} if told else {}))
+
+    def uuid(self) -> Any:
+        earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
+        return repr((_source_digest(), earlier)) if all(earlier) else None
+
+
+class _JoiningPass(_Hook):
+    """Its ops write in place, so it comes after all of Inductor's passes that need a functional graph."""
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        write_into_concatenations(Builder(graph, inductor=True))
+
+
+class _FusionPass(_Hook):
+    def __init__(self, options: Options, devices: set[torch.device], joining: _JoiningPass) -> None:
+        super().__init__(config.post_grad_custom_pre_pass)
+        self._options, self._devices, self._joining = options, devices, joining
+        self._reorder = config.reorder_for_locality  # put off, so that chains are found in the model's own order
+        self._is_backward = False
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        """Inductor's compiler of one graph, which alone knows what kind of graph that is."""
+        self.is_inference = self._joining.is_inference = kwargs.get("is_inference", False)
+        self._is_backward = kwargs.get("is_backward", False)
+        return compile_fx_inner(*args, **kwargs)
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        finishing = arrange_weights, functools.partial(after_the_pass, table=select_decomp_table())
+        fuse_graph(Builder(graph, inductor=True), self._options, self._is_backward, finishing)
+        if self.is_inference and self._reorder:
+            reorder_for_locality(graph)
+
+    def uuid(self) -> Any:
+        """All that decides the result, besides the graph. None where the pass itself must run, so nothing is cached."""
+        options, earlier = self._options, super().uuid()
+        if options.report is not None or options.tune or log.isEnabledFor(logging.DEBUG) or not earlier:
+            return None
+        gpus = sorted(map(_description, self._devices))
+        settings = (options.strict, options.scalars, self._reorder, precision_switches())
+        return repr((earlier, settings, gpus, _registry_state()))
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    """Of the whole package, since the planner and the epilogue's tables have their say too."""
+    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
+
+
+def _description(device: torch.device) -> str:
     try:
-        bare = _bare_problem(product)
+        return repr(active_driver().describe(device))
     except UnsupportedProblem as error:
-        return Fate(layer, None, str(error)), None
-    device = example(product).device
-    if reason := refusal(bare, device):
-        return Fate(layer, bare, reason), None
-    for chain in chains(product, dataflow):
-        problem = bare
-        if chain.fused:
-            operands = tuple(_operand_type(operand, product) for operand in chain.operands)
-            problem = replace(bare, epilogue=chain.epilogue, operands=operands)
-        if refusal(problem, device) is None:
-            break
-    if reason := slower_than_torch(problem, device, tune):
-        return Fate(layer, problem, reason), None
-    return Fate(layer, problem, fused=chain.fused), chain
+        return str(error)
 
 
-def _bare_problem(product: Node) -> Problem:
-    call = TorchCall.of(product.target, product.args, product.kwargs)
-    if not all(map(is_plain_tensor, (product, *call.tensors))):
-        raise UnsupportedProblem(NOT_PLAIN)
-    shapes = [hints(example(tensor).shape) for tensor in call.tensors]
-    if any(None in shape for shape in shapes):
-        raise UnsupportedProblem("a size depends on data")
-    geometry = map_aggregate(call.geometry, lambda arg: int(example(arg)) if isinstance(arg, Node) else arg)
-    # The result's dtype is autocast's, where that is on.
-    return replace(call, geometry=geometry).problem(shapes, example(product).dtype, channels_last=True)
-
-
-def _operand_type(operand: Operand, product: Node) -> TensorType:
-    value, result = example(operand.node), example(product)
-    if operand.role == "tensor":
-        shape = tuple(value.shape)
-    else:
-        shape = channel_shape(value.numel() if operand.role == "channels" else result.shape[1], result.ndim)
-    dtype = value.dtype if operand.role in ("tensor", "channels") else torch.float32
-    return TensorType(hints(shape), dtype_name(dtype))  # type: ignore[arg-type]
-
-
-def _layer_name(node: Node) -> str:
-    """The module's path, from Dynamo's `L['self']._modules['stages'][0].conv`; or the node's name."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    path, kind = stack[-1] if stack else ("", object)
-    names = [word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "getattr")]
-    own = issubclass(kind, torch.nn.Linear | torch.nn.modules.conv._ConvNd) and names
-    return ".".join(names if own else [*names, node.name])
+def _registry_state() -> list[Any]:
+    """What tuning measured, and unless any kernel can be compiled, which ones are there."""
+    root = Registry.default().path
+    patterns = ["tuned/*"] if can_compile() else ["tuned/*", "requests/*", "kernels/*/*"]
+    paths = sorted(path for pattern in patterns for path in root.glob(pattern))
+    return [patterns, *((os.fspath(path.relative_to(root)), path.stat().st_mtime_ns) for path in paths)]

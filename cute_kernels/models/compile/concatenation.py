@@ -1,0 +1,106 @@
+"""Has a fused op write its result straight into the slice of the `cat` that reads it."""
+
+import operator
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
+
+from ...layouts.linear import VECTOR_BYTES
+from ...ops.library import FORWARD, FORWARD_INTO
+from .builder import Builder
+from .layouts import PRODUCTS, channels_last_order, is_in_order, is_indifferent
+from .nodes import arguments, example, extents, first_input, shape_of
+from .views import is_view
+
+aten = torch.ops.aten
+
+
+def write_into_concatenations(builder: Builder) -> None:
+    places: dict[Node, Node] = {}
+    for cat in builder.graph.find_nodes(op="call_function", target=aten.cat.default):
+        _assemble_in_place(builder, cat, places)
+    for op in dict.fromkeys(map(first_input, places)):
+        _write_to(builder, op, places)
+    builder.graph.eliminate_dead_code()
+
+
+def _assemble_in_place(builder: Builder, cat: Node, places: dict[Node, Node]) -> None:
+    whole, parts = example(cat), arguments(cat)["tensors"]
+    axis = arguments(cat).get("dim", 0) % whole.ndim
+    if any(example(part).ndim != whole.ndim or not isinstance(shape_of(part)[axis], int) for part in parts):
+        return
+    bounds = list(accumulate((shape_of(part)[axis] for part in parts), initial=0))
+    slices = list(zip(parts, bounds, bounds[1:]))
+    with builder.faking():
+        direct = {
+            part: (start, end)
+            for part, start, end in slices
+            if part not in places and _can_move(part) and _fits(part, aten.slice(whole, axis, start, end))
+        }
+    if not direct:
+        return
+    with builder.before(min(map(first_input, direct)), origin=cat):
+        buffer = _empty_like(builder, whole)
+        places |= {part: builder.call(aten.slice.Tensor, buffer, axis, *span) for part, span in direct.items()}
+    with builder.before(cat):
+        for part, *span in slices:
+            if direct.get(part) != tuple(span):
+                builder.call(aten.copy_.default, builder.call(aten.slice.Tensor, buffer, axis, *span), part)
+    cat.replace_all_uses_with(buffer)
+    builder.graph.erase_node(cat)
+
+
+def _can_move(part: Node) -> bool:
+    """Whether it is a fused op's result, and no other reader can tell where it lies."""
+
+    def unobserved(node: Node) -> bool:
+        return all(is_indifferent(user) and (not is_view(user) or unobserved(user)) for user in node.users)
+
+    return part.target is operator.getitem and first_input(part).target in FORWARD and unobserved(part)
+
+
+def _fits(part: Node, place: torch.Tensor) -> bool:
+    """Whether the kernel that writes a dense result can write there too."""
+    order = channels_last_order(place.ndim) if first_input(part).target is FORWARD.conv else range(place.ndim)
+    steps = extents([place.storage_offset(), *(step for step in place.stride() if extents([step]) != (1,))])
+    aligned = all(step * place.itemsize % VECTOR_BYTES == 0 for step in steps)
+    return aligned and place.dtype == example(part).dtype and is_in_order(place, order)
+
+
+def _empty_like(builder: Builder, tensor: torch.Tensor) -> Node:
+    shape, strides = (builder.sizes(extents(each)) for each in (tensor.shape, tensor.stride()))
+    return builder.call(aten.empty_strided.default, shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+
+def _write_to(builder: Builder, op: Node, places: dict[Node, Node]) -> None:
+    items: dict[Any, Node] = {item.args[1]: item for item in op.users}
+    with builder.before(op):
+        results = [
+            places.get(items.get(position, op)) or _empty_like(builder, value)
+            for position, value in enumerate(example(op))
+        ]
+        into = builder.call(FORWARD_INTO[FORWARD.index(op.target)], results, *op.args, **op.kwargs)
+    if "eager_input_vals" in op.meta:
+        args, kwargs = op.meta["eager_input_vals"]
+        into.meta["eager_input_vals"] = ([example(each) for each in results], *args), kwargs
+    for item in list(op.users):
+        result = results[item.args[1]]  # type: ignore[index]
+        for reader in item.users:
+            if reader.target in (*PRODUCTS, *FORWARD_INTO) and "eager_input_vals" in reader.meta:
+                _expect(reader, item, example(result))
+        item.replace_all_uses_with(result)
+        builder.graph.erase_node(item)
+    builder.graph.erase_node(op)
+
+
+def _expect(reader: Node, node: Node, value: torch.Tensor) -> None:
+    """Our ops read a slice where it lies, so Inductor must not make it dense for them."""
+    wanted, kwargs = reader.meta["eager_input_vals"]
+    pairs = zip(tree_leaves(reader.args), tree_leaves(wanted), strict=True)
+    values = [
+        value if arg is node and extents(old.stride()) == extents(example(node).stride()) else old for arg, old in pairs
+    ]
+    reader.meta["eager_input_vals"] = tree_unflatten(values, tree_structure(wanted)), kwargs

@@ -1,0 +1,148 @@
+"""How fine the ops are that the pass sees.
+
+Activations and eval-mode batch norm stay whole until it has run, so that each gets the tree that `epilogue=` gives it:
+a shorter and more accurate one than its primitives spell, and the one that registries were built for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from .builder import Builder
+from .nodes import example, operation
+
+aten = torch.ops.aten
+
+Table = dict[Any, Callable[..., Any]]
+
+BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+ACTIVATIONS = (
+    *("gelu", "silu", "mish", "elu", "celu", "leaky_relu", "_prelu_kernel", "softplus", "log_sigmoid_forward"),
+    *("hardtanh", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "threshold"),
+)
+_WHOLE = (*ACTIVATIONS, BATCH_NORM.overloadpacket.__name__)
+_PRODUCTS = ("mm", "addmm")  # Inductor turns small ones into sums, by rules that differ between devices
+
+
+def _glu(input: Tensor, dim: int = -1) -> Tensor:
+    value, gate = aten.split.Tensor(input, input.shape[dim] // 2, dim)
+    return value * gate.sigmoid()
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """As on any device but meta."""
+    return aten._prelu_kernel(input, weight.reshape([-1 if axis == 1 else 1 for axis in range(input.ndim)]))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`nn.MultiheadAttention`'s fast path as its ordinary one, in which the projections can be seen."""
+    masks = {}
+    if mask is not None:  # the fast path hides whatever is not zero
+        hidden = query.new_zeros(mask.shape).masked_fill(mask != 0, -torch.inf)
+        masks = (
+            {"key_padding_mask": hidden} if mask_type == 1 else {"attn_mask": hidden.flatten(0, max(mask.ndim - 3, 0))}
+        )
+    transposed = {id(each): each.transpose(0, 1) for each in (query, key, value)}  # shared inputs share a product
+    result, weights = F.multi_head_attention_forward(
+        *(transposed[id(each)] for each in (query, key, value)),
+        *(width, heads, qkv_weight, qkv_bias, None, None, False, 0.0, weight, bias, False),  # type: ignore[arg-type]
+        need_weights=need_weights,
+        average_attn_weights=average_attn_weights,
+        **masks,  # type: ignore[arg-type]
+    )
+    return result.transpose(0, 1).contiguous(), weights
+
+
+def _encoder_layer(
+    x: Tensor, width: int, heads: int, *rest: Any, mask: Tensor | None = None, mask_type: int | None = None
+) -> Tensor:
+    """`nn.TransformerEncoderLayer`'s fast path likewise."""
+    projections, (gelu, norm_first, epsilon), norms, up, down = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:13],
+        rest[13:15],
+    )
+    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
+
+    def attend(x: Tensor) -> Tensor:
+        return _attention(x, x, x, width, heads, *projections, mask, False, mask_type=mask_type)[0]  # type: ignore[call-arg]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), norm[0], norm[1], epsilon))
+        else:
+            x = F.layer_norm(x + block(x), (width,), norm[0], norm[1], epsilon)
+    return x
+
+
+OPENED: Table = {
+    aten.glu.default: _glu,
+    aten.prelu.default: _prelu,
+    aten._native_multi_head_attention.default: _attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}
+
+
+def before_the_pass(table: Table) -> Table:
+    kept = {getattr(aten, name) for name in (*_WHOLE, *_PRODUCTS)}
+    return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in kept} | OPENED
+
+
+def after_the_pass(builder: Builder, table: Table) -> None:
+    """Decomposes what was kept whole and went into no epilogue."""
+    for node in list(builder.graph.nodes):
+        if operation(node) in _WHOLE and node.target in table:
+            with builder.before(node):
+                _decompose(builder, node, table)
+
+
+def _decompose(builder: Builder, node: Node, table: Table) -> None:
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    with builder.faking():
+        # Distinct objects, since the tracer tells its inputs apart by identity.
+        traced = make_fx(call, table)(
+            *(each.detach() if isinstance(each, Tensor) else each for each in map(example, inputs))
+        )
+    traced.graph.eliminate_dead_code()
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs))
+    for part in traced.graph.nodes:
+        if part.op == "call_function":
+            args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
+            copies[part] = builder.call(part.target, *args, **kwargs)
+    results: Any = map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+    pairs = [(node, results)] if isinstance(results, Node) else [(item, results[item.args[1]]) for item in node.users]
+    for old, new in pairs:
+        new.meta = old.meta
+        old.replace_all_uses_with(new)
+    for old in dict.fromkeys([*(old for old, _ in pairs), node]):
+        builder.graph.erase_node(old)

@@ -1,0 +1,116 @@
+"""What fused ops derive from parameters: a batch norm's scale and shift, and a weight laid channels-last.
+
+Each is computed at every call, since no cache can see every write to a parameter. All layers share the launches.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .builder import Builder
+from .layouts import CONVOLUTION_WEIGHTS, arranged, is_in_order, weight_order
+from .nodes import arguments, example, first_input, is_cast, is_graph_input, shape_of
+
+aten = torch.ops.aten
+
+_STATISTICS = ("running_mean", "running_var", "weight", "bias")
+
+
+def scale_and_shift(builder: Builder, norm: Node) -> list[Node]:
+    """Promises them, in float32. `fold_batch_norms` keeps the promise."""
+    given = arguments(norm)
+    return builder.items(builder.call(_promise, *(given[name] for name in _STATISTICS), given["eps"]))
+
+
+def _promise(mean: Tensor, *_: Any) -> list[Tensor]:
+    return [mean.new_empty(mean.shape, dtype=torch.float32) for _ in range(2)]
+
+
+def fold_batch_norms(builder: Builder) -> None:
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in builder.graph.find_nodes(op="call_function", target=_promise):
+        mean, _, weight, bias, epsilon = node.args
+        sources = node.all_input_nodes
+        shared = all(map(is_graph_input, sources)) and isinstance(shape_of(sources[0])[0], int)
+        groups[(example(mean).device, not weight, not bias, epsilon) if shared else node.args].append(node)
+    for promises in groups.values():
+        norms = list(dict.fromkeys(node.args for node in promises))
+        with builder.before(min(promises)):
+            _gather_constants(promises)
+            pairs = dict(zip(norms, zip(*_fold(builder, norms))))
+        for node in promises:
+            for item in list(node.users):
+                item.replace_all_uses_with(pairs[node.args][item.args[1]])  # type: ignore[index]
+                builder.graph.erase_node(item)
+            builder.graph.erase_node(node)
+
+
+def _fold(builder: Builder, norms: list[Any]) -> list[list[Node]]:
+    """Inductor gives foreach operations one launch. Run eagerly, each cast would be one, so the vectors are joined."""
+    *columns, (epsilon, *_) = zip(*norms)
+    joined = not builder.inductor and len(norms) > 1
+    means, variances, weights, biases = (
+        column[0] and [builder.cast(each, torch.float32) for each in _joined(builder, column, joined)]
+        for column in columns
+    )
+
+    def each(op: Callable[..., Any], *lists: list[Node]) -> list[Node]:
+        return builder.items(builder.call(op, *lists))
+
+    deviations = each(aten._foreach_sqrt.default, [builder.call(aten.add.Tensor, v, epsilon) for v in variances])
+    scales = (
+        each(aten._foreach_div.List, weights, deviations)
+        if weights
+        else each(aten._foreach_reciprocal.default, deviations)
+    )
+    offsets = each(aten._foreach_mul.List, means, scales)
+    shifts = each(aten._foreach_sub.List, biases, offsets) if biases else each(aten._foreach_neg.default, offsets)
+    if not joined:
+        return [scales, shifts]
+    lengths = [shape_of(mean)[0] for mean in columns[0]]
+    return [builder.items(builder.call(aten.split_with_sizes.default, whole, lengths)) for (whole,) in (scales, shifts)]
+
+
+def _joined(builder: Builder, vectors: tuple[Node, ...], joined: bool) -> list[Node]:
+    return [builder.call(aten.cat.default, list(vectors))] if joined else list(vectors)
+
+
+def arrange_weights(builder: Builder) -> None:
+    """Gives the weights that are not stored channels-last, or need autocast's cast, their copies in shared launches."""
+    users: dict[torch.device, list[Node]] = defaultdict(list)
+    for node in builder.graph.nodes:
+        if node in builder.added and node.target in CONVOLUTION_WEIGHTS:
+            weight = _weight(node)
+            ready = is_graph_input(weight) and is_in_order(example(weight), weight_order(node))
+            if not ready and is_graph_input(_uncast(weight)):
+                users[example(weight).device].append(node)
+    for ops in users.values():
+        weights = {_weight(node): weight_order(node) for node in ops}
+        with builder.before(ops[0]):
+            _gather_constants([*ops, *weights])
+            casts = [builder.cast(_uncast(weight), example(weight).dtype) for weight in weights]
+            copies = [arranged(builder, each, order) for each, order in zip(casts, weights.values())]
+            ready_weights = dict(zip(weights, builder.items(builder.call(aten._foreach_mul.Scalar, copies, 1))))
+        for node in ops:
+            node.update_arg(1, ready_weights[_weight(node)])
+
+
+def _weight(op: Node) -> Node:
+    return op.args[1]  # type: ignore[return-value]
+
+
+def _uncast(weight: Node) -> Node:
+    return first_input(weight) if is_cast(weight) else weight
+
+
+def _gather_constants(nodes: list[Node]) -> None:
+    """A constant's node stands just before its first use, which may come after the shared launch."""
+    start = next(node for node in nodes[0].graph.nodes if node.op != "placeholder")
+    for node in nodes:
+        for source in node.all_input_nodes:
+            if source.op == "get_attr" and source is not start:
+                start.prepend(source)

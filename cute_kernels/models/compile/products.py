@@ -1,0 +1,217 @@
+"""Finds the convolutions and matrix products of a graph, and states each as a call of our forward op."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...epilogue import ACCUMULATOR, GATE, Expr
+from ...errors import InvalidProblem, UnsupportedProblem
+from ...ops.arguments import problem_of
+from ...ops.call import ConvOptions, LinearOptions, Options
+from ...ops.library import INPUT_GRADIENT
+from ...problems import Problem
+from ...problems.tensor_type import DTYPE_BYTES
+from ...runtime.binding import dtype_name
+from .nodes import Shape, arguments, example, first_input, hints, is_cast, operation, require, shape_of, sole_user
+from .views import base_of, is_reshape
+
+
+def geometry_of(node: Node) -> ConvOptions:
+    """From torch's `convolution` or its gradient. A dynamic number among them is fixed, with a guard."""
+    given, rank = arguments(node), len(shape_of(arguments(node)["weight"])) - 2
+
+    def per_axis(name: str) -> tuple[int, ...]:
+        hints(map(example, given[name]))
+        return tuple(int(example(each)) for each in given[name]) * (rank // len(given[name]))
+
+    padding = tuple(side for side in per_axis("padding") for _ in range(2))
+    extra = per_axis("output_padding") if given["transposed"] else (0,) * rank
+    groups = int(example(given["groups"]))
+    return ConvOptions(per_axis("stride"), padding, per_axis("dilation"), extra, groups, given["transposed"], True)
+
+
+@dataclass(frozen=True)
+class Product:
+    nodes: tuple[Node, ...]  # the op, then what is no more than the rest of a layer; the last holds the result
+    input: Node
+    weight: Node  # for a matrix product, the right-hand factor
+    bias: Node | None
+    geometry: ConvOptions | None = None
+    halves: tuple[Node, Node] | None = None  # of the result's channels, when one half is to gate the other
+
+    @property
+    def roots(self) -> dict[Node, Expr]:
+        """Where chains start."""
+        return dict(zip(self.halves, (ACCUMULATOR, GATE))) if self.halves else {self.nodes[-1]: ACCUMULATOR}
+
+    @property
+    def result(self) -> Any:
+        """The fake tensor whose shape an epilogue has."""
+        return example(next(iter(self.roots)))
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.nodes[0].target in INPUT_GRADIENT
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.geometry else self.result.ndim - 1
+
+    @property
+    def options(self) -> Options:
+        return self.geometry or LinearOptions(transposed=is_row_major(self.weight))
+
+    @property
+    def input_shape(self) -> Shape:
+        shape = shape_of(self.input)
+        return shape if self.geometry else (*shape_of(self.nodes[-1])[:-1], shape[-1])
+
+    def problem(self, **fusion: Any) -> Problem:
+        """Raises UnsupportedProblem for one that only torch can run."""
+        input, weight = (hints(example(node).shape) for node in (self.input, self.weight))
+        if not self.geometry:
+            input = (*hints(self.result.shape[:-1]), input[-1])
+            weight = weight[-2:] if self.options.transposed else weight[:-3:-1]
+        bias = self.bias is not None and not self.halves
+        return checked_problem(input, weight, self.result.dtype, self.options, bias=bias, **fusion)
+
+
+def checked_problem(input: Shape, weight: Shape, dtype: torch.dtype, options: Options, **fusion: Any) -> Problem:
+    require(dtype_name(dtype) in DTYPE_BYTES, f"the kernels take {', '.join(DTYPE_BYTES)}, not {dtype_name(dtype)}")
+    try:
+        return problem_of(input, weight, dtype, options, **fusion)
+    except InvalidProblem as error:
+        raise UnsupportedProblem(str(error)) from None
+
+
+def is_row_major(matrix: Node) -> bool:
+    return hints(example(matrix).stride())[-1] == 1 and not _is_transpose(matrix)
+
+
+def _is_transpose(matrix: Node) -> bool:
+    """Strides cannot tell for a single row or column."""
+    return operation(matrix) == "permute" and 1 in shape_of(matrix)[-2:]
+
+
+def is_product(node: Node) -> bool:
+    if operation(node) == "bmm":  # a linear layer with a frozen weight, whose input's rows cannot be merged in place
+        weight: Any = node.args[1]
+        return example(base_of(weight)).ndim == 2 and _repeats(weight) and node.target is torch.ops.aten.bmm.default
+    aten = torch.ops.aten
+    return node.target in (aten.convolution.default, aten.mm.default, aten.addmm.default, *INPUT_GRADIENT)
+
+
+def _repeats(matrices: Node) -> bool:
+    stride = example(matrices).stride(0)
+    return shape_of(matrices)[0] == 1 or (isinstance(stride, int) and stride == 0)
+
+
+def product_at(node: Node) -> Product:
+    """Raises UnsupportedProblem for one that our op cannot state."""
+    given = arguments(node)
+    for tensor in (node, *node.all_input_nodes):
+        if isinstance(example(tensor), torch.Tensor):
+            require(example(tensor).layout == torch.strided, "the kernels take dense tensors")
+            hints(example(tensor).shape)
+    if operation(node) == "convolution":
+        return Product((node,), given["input"], given["weight"], given["bias"], geometry_of(node))
+    if node.target is INPUT_GRADIENT.conv:
+        return _data_gradient(node)
+    if operation(node) != "addmm":
+        require(not given.get("transposed"))
+        return _with_rest_of_layer(Product((node,), node.args[0], node.args[1], None))  # type: ignore[arg-type]
+    require(given.get("alpha", 1) == given.get("beta", 1) == 1, "addmm scales its terms")
+    require(shape_of(given["self"]) == shape_of(node)[1:], "its bias is not one value for each channel")
+    return _with_rest_of_layer(Product((node,), given["mat1"], given["mat2"], given["self"]))
+
+
+def _with_rest_of_layer(product: Product) -> Product:
+    """Torch flattens a linear layer's rows for the product, restores them, and may add the bias only then."""
+    result = product.nodes[-1]
+    user = sole_user(result)
+    if user and is_reshape(user) and shape_of(user)[-1:] == shape_of(result)[-1:]:
+        product, result, user = replace(product, nodes=(*product.nodes, user)), user, sole_user(user)
+    if user and user.target is torch.ops.aten.add.Tensor and not (product.bias or product.is_gradient or user.kwargs):
+        bias = user.args[1]
+        alike = isinstance(example(bias), torch.Tensor) and example(bias).dtype == example(result).dtype
+        if alike and bias is not result and shape_of(bias) == shape_of(result)[-1:]:  # type: ignore[arg-type]
+            return replace(product, nodes=(*product.nodes, user), bias=bias)  # type: ignore[arg-type]
+    return product
+
+
+def _data_gradient(node: Node) -> Product:
+    """It is the convolution of the other kind, given the output padding that restores the input's size."""
+    gradient, weight, _, *options = node.args
+    forward = ConvOptions(*options)  # type: ignore[arg-type]
+    require(forward.padding is not None and forward.channels_last)
+    images = (shape_of(each)[2:] for each in ((gradient, node) if forward.transposed else (node, gradient)))  # type: ignore[arg-type]
+    per_axis = zip(*images, shape_of(weight)[2:], forward.stride, forward.dilation, strict=True)  # type: ignore[arg-type]
+    spare = [
+        large + sum(forward.padding[2 * axis : 2 * axis + 2]) - (small - 1) * stride - (taps - 1) * dilation - 1
+        for axis, (large, small, taps, stride, dilation) in enumerate(per_axis)
+    ]
+    require(all(isinstance(rows, int) or rows.is_number for rows in spare))
+    require(all(0 <= rows < stride for rows, stride in zip(spare, forward.stride)))
+    extra = tuple(0 if forward.transposed else int(rows) for rows in spare)
+    geometry = forward._replace(transposed=not forward.transposed, output_padding=extra)
+    return Product((node,), gradient, weight, None, geometry)  # type: ignore[arg-type]
+
+
+def statements(product: Product) -> Iterator[Product]:
+    """The ways to call the op for this product, the one that saves most first."""
+    plain = [product]
+    if padded := _with_padding(product):
+        # A padded tensor that something else reads is in memory anyway, and its source may not be.
+        plain.insert(0 if all(map(is_product, product.input.users)) else 1, padded)
+    if halves := _halves(product):
+        yield from (replace(each, halves=halves) for each in plain)
+    yield from plain
+
+
+def _with_padding(product: Product) -> Product | None:
+    pad, geometry = product.input, product.geometry
+    if is_cast(pad) and example(first_input(pad)).is_floating_point():  # autocast's
+        pad = first_input(pad)
+    if (
+        not geometry
+        or geometry.transposed
+        or operation(pad) != "constant_pad_nd"
+        or arguments(pad).get("value", 0) != 0
+    ):
+        return None
+    sides, spatial = list(arguments(pad)["pad"]), len(geometry.padding)
+    if not all(isinstance(side, int) and side >= 0 for side in sides) or any(sides[spatial:]):
+        return None
+    sides += [0] * spatial
+    added = [sides[last + side] for last in range(spatial - 2, -1, -2) for side in (0, 1)]  # F.pad counts from the end
+    padding = tuple(map(operator.add, geometry.padding, added))
+    return replace(product, input=first_input(pad), geometry=geometry._replace(padding=padding))
+
+
+def _halves(product: Product) -> tuple[Node, Node] | None:
+    """The two halves of the channels, if nothing else is read of the result."""
+    result, axis = product.nodes[-1], product.channel_axis
+    whole = shape_of(result)
+    if not isinstance(whole[axis], int) or whole[axis] % 2:
+        return None
+    split = sole_user(result)
+    if split and operation(split) in ("split", "split_with_sizes") and len(example(split)) == 2:
+        parts = {item.args[1]: item for item in split.users}
+        complete = len(parts) == len(split.users)
+    else:
+        parts = {_half_taken(user, whole[axis] // 2): user for user in result.users}
+        complete = len(parts) == len(result.users)
+    half = (*whole[:axis], whole[axis] // 2, *whole[axis + 1 :])
+    if complete and parts.keys() == {0, 1} and all(shape_of(part) == half for part in parts.values()):
+        return parts[0], parts[1]
+    return None
+
+
+def _half_taken(node: Node, half: int) -> int | None:
+    if operation(node) != "slice" or arguments(node).get("step", 1) != 1:
+        return None
+    return {None: 0, 0: 0, half: 1, -half: 1}.get(arguments(node).get("start"))

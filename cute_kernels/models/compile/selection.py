@@ -1,0 +1,109 @@
+"""Decides what becomes of a product: which chain runs with it, or why it stays on torch."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from ...errors import UnsupportedProblem
+from ...ops.support import refusal
+from ...problems import Problem
+from ...problems.tasks import Forward, InputGradient, Task, WeightGradient
+from ...registry import Registry, compiler
+from ...runtime.active import active_driver
+from ..layers import slower_than_torch
+from ..report import Fate, Report
+from .chains import Chain, Reach, chains, is_worthwhile
+from .nodes import is_layer, layer_name
+from .products import Product, product_at, statements
+
+_NOT_BUILT = "the registry has no kernel for it, and none can be compiled"
+
+
+@dataclass(frozen=True)
+class Options:
+    report: Report | None = None
+    strict: bool = False
+    tune: bool = False
+    scalars: bool = True  # whether a launch may take host numbers by value
+
+
+def can_compile() -> bool:
+    return Registry.default().jit and compiler.is_installed()
+
+
+def decide(node: Node, options: Options, backward: bool) -> tuple[Fate, Chain | None]:
+    """Takes the longest chain that can run. With dynamic shapes, the sizes of the first call decide."""
+    name = layer_name(node)
+    try:
+        product = product_at(node)
+        bare = product.problem()
+    except UnsupportedProblem as error:
+        return Fate(name, None, str(error)), None
+    device, reach = product.result.device, Reach(scalars=options.scalars, backward=backward)
+    if reason := refusal(bare, device):
+        return Fate(name, bare, reason), None
+    chain, problem = next(_runnable(filter(is_worthwhile, _chains(product, reach))))
+    if not _is_available(Forward(problem), device):
+        built = (pair for pair in _runnable(_lesser_chains(product, reach)) if _is_built(Forward(pair[1]), device))
+        if found := next(built, None):
+            chain, problem = found
+        elif product.is_gradient or not is_layer(node) or _was_built_otherwise(name, bare):
+            return Fate(name, bare, _NOT_BUILT), None
+        # Otherwise the first call says which kernel is missing, and how to build it.
+    if product.is_gradient and chain.is_bare:
+        return Fate(name, problem), None
+    if reason := slower_than_torch(problem, device, options.tune):
+        return Fate(name, problem, reason), None
+    return Fate(name, problem, fused=chain.fused), chain
+
+
+def accepts_gradient(options: Options, task: InputGradient | WeightGradient, device: torch.device, layer: bool) -> bool:
+    if refusal(task.problem, device) or not (layer or _is_available(task, device)):
+        return False
+    return slower_than_torch(task, device, options.tune) is None
+
+
+def _chains(product: Product, reach: Reach) -> Iterator[Chain]:
+    for statement in statements(product):
+        yield from chains(statement, reach)
+
+
+def _lesser_chains(product: Product, reach: Reach) -> Iterator[Chain]:
+    """All that a registry may have been built for: an earlier release saw through no view, and wrote `y` last."""
+    for views in (True, False):
+        for chain in _chains(product, reach._replace(views=views)):
+            yield chain
+            if len(chain.results) > 1:
+                yield replace(chain, results=chain.results[::-1])
+
+
+def _runnable(candidates: Iterator[Chain]) -> Iterator[tuple[Chain, Problem]]:
+    for chain in candidates:
+        try:
+            problem = chain.problem()
+        except UnsupportedProblem:
+            continue
+        if refusal(problem, chain.product.result.device) is None:
+            yield chain, problem
+
+
+def _is_available(task: Task, device: torch.device) -> bool:
+    return device.type == "meta" or _is_built(task, device) or can_compile()
+
+
+def _is_built(task: Task, device: torch.device) -> bool:
+    gpu = active_driver().describe(device)
+    return Registry.default().lookup(task, gpu.arch.name, sm_count=gpu.sm_count).found
+
+
+def _was_built_otherwise(name: str, bare: Problem) -> bool:
+    """Whether the registry has the layer, but only with an epilogue that this graph does not spell. Warns if so."""
+    requested = (request.task.problem for request in Registry.default().requests if isinstance(request.task, Forward))
+    if not any(problem.epilogue and problem.bare() == bare.bare() for problem in requested):
+        return False
+    message = f"layer {name} stays on torch: the registry has it only with another epilogue; record the model again"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return True
