@@ -106,6 +106,14 @@ class Expr:
     def __truediv__(self, other: "Expr | float") -> "Expr":
         return apply("div", self, other)
 
+    __rmul__ = __mul__
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return apply("div", other, self)
+
+    def __neg__(self) -> "Expr":
+        return apply("neg", self)
+
 
 ACCUMULATOR = Expr("accumulator")
 GATE = Expr("gate")  # a second accumulator

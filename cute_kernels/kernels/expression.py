@@ -17,6 +17,7 @@ from typing import Any
 from cutlass import Float32
 
 from ..epilogue import Epilogue, Expr
+from ..epilogue.operations import LONGEST_PRODUCT
 from .assembly import Block, Value, inline
 
 _LOG2_E = math.log2(math.e)
@@ -34,8 +35,6 @@ _LOG2_NORMAL_TAIL = (
 _SINE, _SINE_RANGE = (1.0, -0.16666614, 0.00833215379, -0.000197569592, 2.51289124e-06), 2.0
 _PI_IN_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
-
-_LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 
 def evaluate(
@@ -171,7 +170,7 @@ def _whole_power(base: Value, exponent: int) -> Value:
 
 def _pow(base: Value, exponent: Value) -> Value:
     known = exponent.constant
-    if known is not None and known.is_integer() and abs(known) <= _LONGEST_PRODUCT:
+    if known is not None and known.is_integer() and abs(known) <= LONGEST_PRODUCT:
         return _whole_power(base, int(known))
     if known in (0.5, -0.5):  # as in torch, which differs from C at -0 and -inf
         return base.apply("sqrt.approx.f32" if known == 0.5 else "rsqrt.approx.f32")

@@ -12,7 +12,7 @@ from ..epilogue import IDENTITY, scalar_count
 from ..epilogue.results import expressions_of, has_gradient
 from ..epilogue.text import decode_epilogue, encode_epilogue
 from ..errors import UnsupportedProblem
-from ..problems.gradients import Formula, formulas, needs_preactivation, with_rank
+from ..problems.gradients import Formula, formulas, need_no_gradient, needs_preactivation, with_rank
 from ..runtime.binding import dtype_name
 from .arguments import applied_epilogue
 from .call import Call, options_of, split_scalars
@@ -94,6 +94,7 @@ class _Fused(torch.autograd.Function):
             *scalars,
         )
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[results[position] for position in need_no_gradient(epilogue, wanted)])
         return tuple(results)
 
     @staticmethod

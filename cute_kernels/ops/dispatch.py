@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.nn import Parameter
 
-from . import launching
+from . import launching, stand_ins
 from .autograd import differentiable
 from .call import Call
 from .library import FORWARD
@@ -24,9 +24,13 @@ def run(call: Call) -> list[Tensor]:
                 requires_grad = requires_grad or tensor.requires_grad
         else:
             if requires_grad and torch.is_grad_enabled():
-                return differentiable(call, launching.forward)
-            return launching.forward(call)
+                return stand_ins.forward(_differentiable, call)
+            return stand_ins.forward(launching.forward, call)
     return FORWARD.of(call.options)(*call.op_arguments())
+
+
+def _differentiable(call: Call) -> list[Tensor]:
+    return differentiable(call, launching.forward)
 
 
 def _is_intercepted() -> bool:

@@ -14,7 +14,7 @@ from ..errors import InvalidProblem
 from .arguments import is_channels_last
 from .call import Call, ConvOptions, LinearOptions
 from .dispatch import run
-from .tracing.argument import EpilogueArgument, epilogue_text, with_addends
+from .tracing.argument import EpilogueArgument, epilogue_arguments, with_addends
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -153,7 +153,7 @@ def linear(
 ) -> Result:
     """`torch.nn.functional.linear` with a fused epilogue."""
     input, weight, bias, residual = _checked(input, weight, bias, residual, operands)
-    text = None if epilogue is None else epilogue_text(epilogue, len(operands))
+    text, scalars = epilogue_arguments(epilogue, len(operands))
     one_feature = weight.dim() == 1  # the result then has no feature axis
     if one_feature:
         weight, operands = weight.unsqueeze(0), [each.unsqueeze(-1) for each in operands]
@@ -164,7 +164,9 @@ def linear(
         addends = _addends(input, weight, bias, residual, text)
         text = with_addends(activation, text, len(operands), len(addends))
         bias, residual, activation, operands = None, None, None, (*operands, *addends)
-    results = run(Call(input, weight, bias, residual, operands, activation, text, False, LinearOptions(False)))
+    results = run(
+        Call(input, weight, bias, residual, (*operands, *scalars), activation, text, False, LinearOptions(False))
+    )
     return _returned([each.squeeze(-1) for each in results] if one_feature else results)
 
 
@@ -208,9 +210,9 @@ def _convolve(
     if weight.dim() != rank + 2:
         raise InvalidProblem(f"weight must have {rank + 2} dimensions, not shape {list(weight.shape)}")
     channels_last = is_channels_last(input) or (rank > 1 and is_channels_last(weight))
-    text = None if epilogue is None else epilogue_text(epilogue, len(operands))
+    text, scalars = epilogue_arguments(epilogue, len(operands))
     options = ConvOptions(*geometry, channels_last)
-    results = run(Call(input, weight, bias, residual, operands, activation, text, False, options))
+    results = run(Call(input, weight, bias, residual, (*operands, *scalars), activation, text, False, options))
     return _returned([each.squeeze(0) for each in results] if unbatched else results)
 
 

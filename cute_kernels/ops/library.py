@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..problems.tasks import Forward
-from . import launching, observers
+from . import launching, observers, stand_ins
 from .arguments import forward_problem, whole_shape
 from .call import Call, ConvOptions, Options, options_of
 
@@ -42,11 +42,11 @@ class Pair(NamedTuple):
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
-    return launching.forward(Call.of_op(arguments))
+    return stand_ins.forward(launching.forward, Call.of_op(arguments))
 
 
 def _forward_into(results: Sequence[Tensor], *arguments: Any) -> None:
-    launching.forward(Call.of_op(arguments), results)
+    stand_ins.forward(lambda call: launching.forward(call, results), Call.of_op(arguments))
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
@@ -137,6 +137,6 @@ WEIGHT_GRADIENT = _define_both(
     _fake_gradient,
 )
 POINTWISE = _define(
-    f"pointwise(Tensor[] inputs, str expression, {_RESULT}) -> Tensor", launching.pointwise, _fake_pointwise
+    f"pointwise(Tensor[] inputs, str expression, {_RESULT}) -> Tensor", stand_ins.pointwise, _fake_pointwise
 )
 SUM_TO = _define(f"sum_to(Tensor source, {_RESULT}) -> Tensor", launching.sum_to, _empty)

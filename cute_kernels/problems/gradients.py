@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, constant, operand
+from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, apply, constant, operand
 from ..epilogue.derivatives import adjoints
 from ..epilogue.results import expressions_of, has_gradient
 from .problem import Problem
@@ -58,6 +58,18 @@ def needs_preactivation(results: Epilogue, wanted: tuple[bool, ...]) -> bool:
     return any(ACCUMULATOR in formula.expr.nodes() for formula, want in zip(every, wanted) if formula and want)
 
 
+@lru_cache(maxsize=1024)
+def need_no_gradient(results: Epilogue, wanted: tuple[bool, ...]) -> tuple[int, ...]:
+    """The positions of the results that only comparisons, or nothing, tie to these variables."""
+    variables = (ACCUMULATOR, *map(operand, range(len(wanted) - 1)))
+    chosen = {variable for variable, want in zip(variables, wanted) if want}
+    return tuple(
+        position
+        for position, result in enumerate(results)
+        if chosen.isdisjoint(adjoints([(_without_signs(result), constant(1))]))
+    )
+
+
 def training_tasks(problem: Problem) -> tuple[Task, ...]:
     """Every task that a training step of this problem can run, whichever of its tensors require gradients."""
     if problem.is_fed or not has_gradient(problem.epilogue or ()):
@@ -100,6 +112,14 @@ def _sum_tasks(problem: Problem, dtype: str, variable: TensorType) -> Iterator[T
 def _survives_rounding(result: Expr) -> bool:
     """Whether gradients may read the stored result in place of computing it again. A ReLU's keeps its sign."""
     return result == ACCUMULATOR or (result.op == "max" and constant(0) in result.args)
+
+
+def _without_signs(expr: Expr) -> Expr:
+    """`sign` is made of comparisons here, but in torch it has a gradient, of zero."""
+    arguments = (node.args[1] for node in expr.nodes() if node.op == "lt")
+    signs = {apply("lt", 0, x) - apply("lt", x, 0): x for x in arguments}
+    plain = expr.substitute(signs)
+    return expr if plain == expr else _without_signs(plain)
 
 
 def _compact(expr: Expr) -> Formula:

@@ -1,16 +1,20 @@
 """The ops under opcheck, torch.compile and torch.export."""
 
 import io
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensor
 
 import cute_kernels as ck
 from cute_kernels.epilogue import operand
 from cute_kernels.epilogue.text import encode_epilogue
-from cute_kernels.ops.observers import observing
+from cute_kernels.ops import library
+from cute_kernels.ops.call import split_scalars
+from cute_kernels.ops.tracing.numbers import with_constants
 from tests.harness import on_gpu
 from tests.ops.comparing import assert_same, integers
 
@@ -86,11 +90,14 @@ def test_an_exported_program_survives_saving_and_trains(gpu):
 
 
 def called_problem(function, *tensors):
-    problems = []
-    with observing(problems.append):
+    """With the values of its scalars written in."""
+    calls, forward_problem = [], library.forward_problem
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "forward_problem", lambda call: calls.append(call) or forward_problem(call))
         function(*tensors)
-    (problem,) = problems
-    return problem
+    (call,) = (call for call in calls if not isinstance(call.input, FakeTensor))
+    problem, values = forward_problem(call), [float(each) for each in split_scalars(call.operands, call.epilogue)[1]]
+    return replace(problem, epilogue=with_constants(problem.epilogue, values))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -136,7 +143,10 @@ def test_a_captured_scalar_tensor_is_read_at_every_compiled_call():
         return ck.linear(x, w, epilogue=lambda y: y * scale + (scale - y))
 
     torch.compiler.reset()
-    compiled, tensors = torch.compile(layer, backend="eager"), integers("meta", ROWS, MATRIX, grad=False)
+    compiled, tensors = (
+        torch.compile(layer, backend="eager", fullgraph=True),
+        integers("meta", ROWS, MATRIX, grad=False),
+    )
     for _ in range(4):
         scale.add_(1)
         assert called_problem(compiled, *tensors) == called_problem(layer, *tensors)

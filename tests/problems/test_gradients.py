@@ -64,10 +64,10 @@ def tasks_run(monkeypatch):
     """The tasks that calls bind, with uninitialised results in place of launches."""
     tasks = set()
 
-    def bind(task, inputs):
+    def bind(task, inputs, results=()):
         assert [tuple(tensor.shape) for tensor in inputs] == [given.shape for given in task.inputs]
         tasks.add(task)
-        return lambda tensors: [torch.empty(out.shape, dtype=getattr(torch, out.dtype)) for out in task.outputs]
+        return lambda *_: [torch.empty(out.shape, dtype=getattr(torch, out.dtype)) for out in task.outputs]
 
     monkeypatch.setattr(launching, "bind", bind)
     forget_plans()
@@ -98,7 +98,24 @@ def test_training_tasks_are_exactly_what_steps_can_run(tasks_run, residual, fusi
         with observing(problems.append):
             results = ck.conv1d(*tensors[:3], **fusion, **extra)
         losses = [result.sum() for result in (results if isinstance(results, tuple) else (results,))]
+        losses = [loss for loss in losses if loss.requires_grad]
         for loss in (*losses, sum(losses)) if any(wanted) else ():
             loss.backward(retain_graph=True)
     (problem,) = set(problems)
     assert tasks_run == set(training_tasks(problem))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y, a: ((y > 0).float(), y.relu()),
+        lambda y, a: (torch.where(y > a, 1.0, -1.0), (y > 0) * a),
+        lambda y, a: (torch.zeros_like(y), y.sign()),
+        lambda y, a: (y, a * 2),
+    ],
+)
+@pytest.mark.parametrize("wanted", [(True, False), (False, True)])
+def test_a_result_requires_a_gradient_when_torchs_does(fn, wanted):
+    x, a = (torch.empty(8, 8, dtype=torch.bfloat16, device="meta", requires_grad=want) for want in wanted)
+    for ours, theirs in zip(ck.linear(x, x, epilogue=fn, operands=(a,)), fn(F.linear(x, x), a), strict=True):
+        assert ours.requires_grad == theirs.requires_grad

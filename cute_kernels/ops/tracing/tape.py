@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.fx.proxy import Proxy, TracerBase
 
-from ...epilogue import ACCUMULATOR, Epilogue, operand
+from ...epilogue import ACCUMULATOR, Epilogue, operand, scalar
 from ...errors import UnsupportedProblem
 from .torch_operations import Value, lower, name_of
 
@@ -30,6 +30,10 @@ class _Number(NamedTuple):
     """A float as text, so that -0.0 differs from 0.0 and NaN equals itself."""
 
     hexadecimal: str
+
+
+class Symbolic(float):
+    """Stands for a scalar, whose position is its value. As a float, it passes the checks of torch's signatures."""
 
 
 _Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # target, args, kwargs
@@ -91,7 +95,7 @@ class _Tape(TracerBase):
                 raise UnsupportedProblem(f"the epilogue gives {name_of(target)} a tensor kept from an earlier call")
             return value.node
         if isinstance(value, float):
-            return _Number(value.hex())
+            return scalar(int(value)) if isinstance(value, Symbolic) else _Number(value.hex())
         if value is None or isinstance(value, int | str | torch.dtype):
             return value
         if isinstance(value, numbers.Real):

@@ -38,6 +38,14 @@ def _expr(term: Term) -> Expr:
     return term if isinstance(term, Expr) else constant(term)
 
 
+def _is_number(term: Term) -> bool:
+    return not isinstance(term, Expr) or term.op == "scalar"
+
+
+def _is_nan(term: Term) -> bool:
+    return not isinstance(term, Expr) and math.isnan(term)
+
+
 def _mul(input: Term, other: Term) -> Expr:
     if 1 in (input, other):
         return _expr(other if input == 1 else input)
@@ -49,13 +57,13 @@ def _add(input: Term, other: Term, *, alpha: float = 1) -> Expr:
 
 
 def _sub(input: Term, other: Term, *, alpha: float = 1) -> Expr:
-    return apply("sub", input, _mul(other, alpha)) if isinstance(other, Expr) else _add(input, -other, alpha=alpha)
+    return _add(input, -other, alpha=alpha) if _is_number(other) else apply("sub", input, _mul(other, alpha))
 
 
 def _div(input: Term, other: Term, *, rounding_mode: None = None) -> Expr:
     if rounding_mode is not None:
         raise ValueError(f"with rounding_mode={rounding_mode!r}")
-    if not isinstance(other, Expr) and 1e-30 < abs(other) < 1e30:
+    if _is_number(other) and (isinstance(other, Expr) or 1e-30 < abs(other) < 1e30):
         return _mul(input, 1 / other)  # as torch does on a GPU
     return apply("div", input, other)
 
@@ -86,7 +94,7 @@ def _le(input: Term, other: Term) -> Expr:
 
 def _extreme(op: str) -> Callable[[Expr, Expr], Expr]:
     def lowering(input: Expr, other: Expr) -> Expr:
-        if isinstance(other, int):
+        if isinstance(other, int) or (isinstance(other, Expr) and other.op == "scalar"):
             raise ValueError("over a dimension")
         return apply(op, input, other)
 
@@ -96,12 +104,12 @@ def _extreme(op: str) -> Callable[[Expr, Expr], Expr]:
 def _clamp(input: Expr, min: Term | None = None, max: Term | None = None) -> Expr:
     """Unlike `hardtanh`, this passes the gradient at a bound. A bound that may be NaN goes through `max` or `min`."""
     if min is not None:
-        plain = not isinstance(min, Expr) and not math.isnan(min)
+        plain = _is_number(min) and not _is_nan(min)
         input = (
             _where(_lt(input, min), min, input) if plain else _where(_le(min, input), input, apply("max", input, min))
         )
     if max is not None:
-        plain = not isinstance(max, Expr) and not math.isnan(max)
+        plain = _is_number(max) and not _is_nan(max)
         input = (
             _where(_lt(max, input), max, input) if plain else _where(_le(input, max), input, apply("min", input, max))
         )
@@ -210,7 +218,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "clamp_max": lambda input, max: _clamp(input, max=max),
     "zeros_like": lambda input: constant(0),
     "ones_like": lambda input: constant(1),
-    "full_like": lambda input, fill_value: constant(fill_value),
+    "full_like": lambda input, fill_value: _expr(fill_value),
     "clone": lambda input: input,
     "relu": lambda input: ACTIVATIONS["relu"](input),
     "relu6": lambda input: _hardtanh(input, 0, 6),
