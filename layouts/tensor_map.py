@@ -65,6 +65,7 @@ class TensorMap:
     driver_type: str | None = None  # "tfloat32" makes TMA round float32 elements as it loads them
     interleave: int = 0  # bytes
     swizzle: int = 0  # bytes
+    swizzle_atom: int = 16  # the bytes that the swizzle moves as one; tcgen05 reads MN-major TF32 in atoms of 32
     l2_promotion: int = 128  # bytes
     nan_fill: bool = False  # out-of-bounds elements load as NaN, not zero
 
@@ -128,6 +129,8 @@ class TensorMap:
     def _check_modes(self) -> None:
         _require(self.interleave in (0, 16, 32), "the interleave must be 0, 16 or 32", self.interleave)
         _require(self.swizzle in (0, 32, 64, 128), "the swizzle must be 0, 32, 64 or 128", self.swizzle)
+        atoms = (16, 32) if self.swizzle == 128 else (16,)
+        _require(self.swizzle_atom in atoms, "the swizzle's atom must be 16, or 32 in a span of 128", self.swizzle_atom)
         _require(self.l2_promotion in (0, 64, 128, 256), "L2 promotion must be 0, 64, 128 or 256", self.l2_promotion)
         _require(self.interleave == 0 or self.rank >= 3, "interleave needs a rank of at least 3", self.rank)
         _require(self.interleave != 32 or self.swizzle == 32, "32-byte interleave needs swizzle 32", self.swizzle)

@@ -22,7 +22,7 @@ _DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 # The values of cuda.h's CUtensorMap enumerations.
 _DATA_TYPES = {"uint8": 0, "uint16": 1, "uint32": 2, "float16": 6, "float32": 7, "bfloat16": 9, "tfloat32": 11}
 _INTERLEAVES = {0: 0, 16: 1, 32: 2}
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_SWIZZLES = {(0, 16): 0, (32, 16): 1, (64, 16): 2, (128, 16): 3, (128, 32): 4}  # by span and atom
 _L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 
 # Drivers up to 13.3 are reported to encode a map that lets TMA touch 128 KiB behind a smaller tensor, which can fault.
@@ -115,7 +115,7 @@ class CudaDriver:
             *box,
             _array(_U32, description.element_strides),
             _INTERLEAVES[description.interleave],
-            _SWIZZLES[description.swizzle],
+            _SWIZZLES[description.swizzle, description.swizzle_atom],
             _L2_PROMOTIONS[description.l2_promotion],
             int(description.nan_fill),
         )

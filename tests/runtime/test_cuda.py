@@ -189,7 +189,9 @@ def test_enumerations_match_the_bindings():
     }
     assert types == cuda._DATA_TYPES
     assert named(bindings.CUtensorMapInterleave, "INTERLEAVE_", (0, 16, 32)) == cuda._INTERLEAVES
-    assert named(bindings.CUtensorMapSwizzle, "SWIZZLE_", (0, 32, 64, 128)) == cuda._SWIZZLES
+    spans = named(bindings.CUtensorMapSwizzle, "SWIZZLE_", (0, 32, 64, 128))
+    wide_atoms = {(128, 32): bindings.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B_ATOM_32B}
+    assert {(span, 16): value for span, value in spans.items()} | wide_atoms == cuda._SWIZZLES
     assert named(bindings.CUtensorMapL2promotion, "L2_PROMOTION_L2_", (0, 64, 128, 256)) == cuda._L2_PROMOTIONS
 
 

@@ -9,6 +9,7 @@ from .errors import (
     Misaligned,
     MissingGridWait,
     MissingProxyFence,
+    MissingThreadSyncFence,
     OutOfBounds,
     OverwrittenInUse,
     PrematureExit,
@@ -16,6 +17,8 @@ from .errors import (
     RegisterBudget,
     SharedMemoryRace,
     SimulationError,
+    TensorMemoryLeak,
+    TensorMemoryRace,
     UnsupportedInstruction,
 )
 from .launch import LaunchRecord
@@ -29,6 +32,7 @@ __all__ = [
     "Misaligned",
     "MissingGridWait",
     "MissingProxyFence",
+    "MissingThreadSyncFence",
     "OutOfBounds",
     "OverwrittenInUse",
     "PrematureExit",
@@ -37,6 +41,8 @@ __all__ = [
     "SharedMemoryRace",
     "SimulatedGpu",
     "SimulationError",
+    "TensorMemoryLeak",
+    "TensorMemoryRace",
     "UnsupportedInstruction",
     "simulated_gpu",
 ]

@@ -29,9 +29,9 @@ class Mbarrier:
 
     @property
     def agent(self):
-        """Stands for the copies that report to this barrier. Its time is the number of phases that have ended."""
+        """Stands for the work that reports to this barrier. Its time is the number of phases that have ended."""
         if self._agent is None:
-            self._agent = self.cta.cluster.clocks.agent(self, f"a TMA load that signals {self.name}")
+            self._agent = self.cta.cluster.clocks.agent(self, f"a TMA load or a peer's commit that signals {self.name}")
         return self._agent
 
     def check_initialised(self, team, lanes):
@@ -56,6 +56,10 @@ class Mbarrier:
         release(team, lanes, self._gathering)
         self.arrivals_left -= count
         self._end_phase_if_complete()
+
+    def announce(self, agent, time):
+        """Whoever sees this phase end will know of `agent`'s `time`."""
+        self._gathering[agent] = time
 
     def test(self, team, lanes, parity):
         """Whether the phase of this parity has ended. If so, the lanes learn all that its arrivals knew."""

@@ -1,6 +1,6 @@
 """Runs the CTAs that exist at one time: a cluster, or a batch of independent CTAs stepped as one."""
 
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
@@ -9,6 +9,7 @@ from .barriers import ClusterBarrier
 from .clocks import Clocks, known_to_all
 from .errors import Deadlock, IllegalOperation, MissingGridWait, PrematureExit, UnsupportedInstruction
 from .shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, SharedMemory
+from .tensor_memory import TensorMemory
 from .threads import WARP, WARPGROUP, Team
 from .values import collapsed
 
@@ -38,6 +39,10 @@ class Cta:
         for first in range(0, threads * self.copies, size):
             lanes = np.arange(first, min(first + size, threads * self.copies), dtype=np.uint32)
             self.teams.append(Team(self, first // WARP, len(lanes), partial(self._special_register, lanes)))
+
+    @cached_property
+    def tensor_memory(self):
+        return TensorMemory(self)
 
     def living_warps(self):
         return sum(team.alive.warp_count for team in self.teams if team.alive)
@@ -72,6 +77,8 @@ class Cta:
             barrier.open_if_complete()
         self.cluster.barrier.open_if_complete()
         self.exited = not any(team.alive for team in self.teams)
+        if self.exited and team.program.allocates_tensor_memory:
+            self.tensor_memory.check_freed()
         if self.exited and self.obligations:
             known = np.concatenate([team.clock for team in self.teams]).max(axis=0)
             for agent, time in self.obligations.items():

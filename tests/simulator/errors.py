@@ -50,11 +50,23 @@ class ReadBeforeWait(SharedMemoryRace):
 
 
 class MissingProxyFence(SharedMemoryRace):
-    """An ordinary access and one by TMA or wgmma have no fence.proxy.async between them."""
+    """An ordinary access and one by TMA or an MMA have no fence.proxy.async between them."""
 
 
 class AccumulatorInFlight(SimulationError):
     """An accumulator register is touched outside wgmma's fence and wait."""
+
+
+class TensorMemoryRace(SimulationError):
+    """Nothing orders two accesses to the same tensor memory, and one of them writes."""
+
+
+class MissingThreadSyncFence(TensorMemoryRace):
+    """A barrier orders them, but it lacks a tcgen05.fence on one side."""
+
+
+class TensorMemoryLeak(SimulationError):
+    """A CTA exits with tensor memory allocated."""
 
 
 class PrematureExit(SimulationError):

@@ -69,3 +69,9 @@ def kernel(body, parameters="", arch="sm_90a", directives=""):
 
 def wait(address, parity):
     return f"{{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [{address}], {parity}; @!p bra again; }}"
+
+
+def with_thread_sync_fences(ptx):
+    """Adds the two fences that the ISA asks for and other compilers omit: after each wait, and before each access."""
+    ptx = re.sub(r"tcgen05\.wait::[^;]*;", r"\g<0> tcgen05.fence::before_thread_sync;", ptx)
+    return re.sub(r"(@\S+\s+)?tcgen05\.(mma|ld|st)\.", r"tcgen05.fence::after_thread_sync; \g<0>", ptx)

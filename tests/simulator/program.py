@@ -52,6 +52,7 @@ class Program:
         _find_live_registers(self.blocks)
         self.block_of_gate = {block.gate: block for block in self.blocks}
         self.cooperative = any(ins.cooperative for ins in self.instructions)
+        self.allocates_tensor_memory = any(ins.name == "tcgen05.alloc" for ins in self.instructions)
         self.narrowest_shared_store = min(ins.shared_store_bytes or 16 for ins in self.instructions)
         self.accumulator_slots = self._find_accumulator_slots()
 

@@ -14,12 +14,12 @@ SHARED_START = 1024  # the system keeps the first KiB
 RANK_SHIFT = 24  # every shared address holds its CTA's rank in the cluster from this bit up
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 MBARRIER_BYTES = 8
-CHUNK = 16  # the bytes that TMA and wgmma move as one, and that a swizzle permutes
+CHUNK = 16  # the bytes that TMA and the tensor cores move as one
 _BANK_ROW = 128
 
 
-def swizzled(address, span):
-    return address ^ (address >> 7 & span // CHUNK - 1) << 4 if span else address
+def swizzled(address, span, atom):
+    return address ^ (address // _BANK_ROW & span // atom - 1) * atom if span else address
 
 
 class Footprint(NamedTuple):

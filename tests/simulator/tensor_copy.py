@@ -43,9 +43,9 @@ def bind(data, memory):
 
 
 @lru_cache(256)
-def _swizzle_order(chunks, span):
+def _swizzle_order(chunks, span, atom):
     """A swizzle is its own inverse, so this serves loads and stores."""
-    return swizzled(np.arange(chunks) * CHUNK, span) // CHUNK
+    return swizzled(np.arange(chunks) * CHUNK, span, atom) // CHUNK
 
 
 class TensorCopy:
@@ -56,12 +56,12 @@ class TensorCopy:
         self.element = UNIT[description.element_bytes]
         self.strides = (self.element.itemsize, *description.strides)
         self.bytes = prod(shape) * self.element.itemsize
-        self._order = _swizzle_order(self.bytes // CHUNK, description.swizzle)
+        self._order = _swizzle_order(self.bytes // CHUNK, description.swizzle, description.swizzle_atom)
 
     def check(self, shared_address, coordinates):
         if len(coordinates) != self.map.rank:
             raise IllegalOperation(f"{len(coordinates)} coordinates for a map of rank {self.map.rank}")
-        if shared_address % (alignment := max(128, 8 * self.map.swizzle)):
+        if shared_address % (alignment := 128 * max(1, self.map.swizzle // self.map.swizzle_atom)):
             raise Misaligned(f"the tile's shared address {shared_address:#x} is not a multiple of {alignment}")
         if coordinates[0] * self.element.itemsize % CHUNK:
             raise Misaligned(f"a box that starts at coordinate {coordinates[0]} is not on a 16-byte boundary")

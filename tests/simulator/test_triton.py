@@ -7,8 +7,8 @@ import torch
 
 from cute_kernels.layouts.tensor_map import TiledMap
 
-from . import simulated_gpu
-from .harness import launch
+from . import MissingThreadSyncFence, simulated_gpu
+from .harness import launch, with_thread_sync_fences
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -24,9 +24,11 @@ def private_cache(monkeypatch, tmp_path):
 
 
 @triton.jit
-def descriptor_matmul(a, b, c, depth, columns, tile_n: tl.constexpr, tile_k: tl.constexpr, transposed: tl.constexpr):
-    row, column = tl.program_id(0) // columns * 64, tl.program_id(0) % columns * tile_n
-    total = tl.zeros((64, tile_n), tl.float32)
+def descriptor_matmul(
+    a, b, c, depth, columns, tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr, transposed: tl.constexpr
+):
+    row, column = tl.program_id(0) // columns * tile_m, tl.program_id(0) % columns * tile_n
+    total = tl.zeros((tile_m, tile_n), tl.float32)
     for k in range(0, depth, tile_k):
         left = a.load([k, row]).T if transposed & 2 else a.load([row, k])
         right = b.load([column, k]).T if transposed & 1 else b.load([k, column])
@@ -65,12 +67,21 @@ def compiled(function, types, constants, capability, aligned=0):
     return triton.compile(source, target=target, options={"num_warps": 4, "num_stages": 3})
 
 
-def run(binary, arch, arguments, grid):
+def run(binary, arch, arguments, grid, edit_ptx=None):
     ptx = binary.asm["ptx"]
     if triton.__version__.startswith("3.8."):  # it may fence after the barrier; the simulator makes each writer fence
         ptx = re.sub(r"(st\.shared.*\n(?:\s*(?://|\.loc).*\n)*)(\s*bar\.sync)", r"\1fence.proxy.async;\n\2", ptx)
-    with simulated_gpu(arch) as gpu:  # the two extra arguments are scratch pointers that these kernels do not use
+    with simulated_gpu(arch, edit_ptx=edit_ptx) as gpu:  # the two extra arguments are scratch pointers, unused here
         return launch(gpu, ptx, [*arguments, 0, 0], grid=grid, threads=128, shared_bytes=binary.metadata.shared)
+
+
+def with_a_fenced_address(ptx):
+    """Triton passes tensor memory's address through bytes that TMA then fills, with no proxy fence between."""
+    return re.sub(r"ld\.shared\.b32[^;]*;", r"\g<0> fence.proxy.async;", ptx, count=1)
+
+
+def with_every_fence(ptx):
+    return with_thread_sync_fences(with_a_fenced_address(ptx))
 
 
 def operands(dtype, transposed):
@@ -79,6 +90,35 @@ def operands(dtype, transposed):
     a, b = (torch.randint(-3, 4, shape, generator=generator).to(dtype) for shape in ((M, K), (K, N)))
     stored = [matrix.T.contiguous() if transposed & bit else matrix for matrix, bit in ((a, 2), (b, 1))]
     return [*stored, torch.full((M, N), torch.nan, dtype=dtype)], (a.double() @ b.double()).to(dtype)
+
+
+def multiply_through_tma(capability, dtype, tile_m, tile_n, tile_k, transposed, edit_ptx=None):
+    """Checks the result and the count of multiply-adds, and returns the launch's record."""
+    tensors, expected = operands(dtype, transposed)
+    blocks = [
+        [tile_m, tile_k][:: -1 if transposed & 2 else 1],
+        [tile_k, tile_n][:: -1 if transposed & 1 else 1],
+        [tile_m, tile_n],
+    ]
+    types = [f"tensordesc<{TYPE_NAMES[dtype]}[{rows},{columns}]>" for rows, columns in blocks]
+    constants = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k, "transposed": transposed}
+    binary, arguments = compiled(descriptor_matmul, [*types, "i32", "i32"], constants, capability), []
+    for tensor, wanted in zip(tensors, binary.metadata.tensordesc_meta):
+        description = TiledMap(
+            element=str(dtype).removeprefix("torch."),
+            extents=tuple(tensor.shape[::-1]),
+            strides=(tensor.stride(0) * tensor.element_size(),),
+            element_strides=(1, 1),
+            box=tuple(wanted["block_size"][::-1]),
+            swizzle=(0, 32, 64, 128)[wanted["swizzle"]],
+        )
+        arguments += [(description, tensor), *tensor.shape, *tensor.stride()]
+    columns = triton.cdiv(N, tile_n)
+    record = run(binary, f"sm_{capability}a", [*arguments, K, columns], triton.cdiv(M, tile_m) * columns, edit_ptx)
+    assert torch.equal(tensors[2], expected)
+    assert record.count("cp.async.bulk.tensor")
+    assert record.macs == 128 * columns * tile_n * triton.cdiv(K, tile_k) * tile_k
+    return record
 
 
 @pytest.mark.parametrize(
@@ -93,30 +133,27 @@ def operands(dtype, transposed):
     ],
 )
 def test_tma_and_wgmma(dtype, tile_n, tile_k, transposed):
-    tensors, expected = operands(dtype, transposed)
-    blocks = [
-        [64, tile_k][:: -1 if transposed & 2 else 1],
-        [tile_k, tile_n][:: -1 if transposed & 1 else 1],
-        [64, tile_n],
-    ]
-    types = [f"tensordesc<{TYPE_NAMES[dtype]}[{rows},{columns}]>" for rows, columns in blocks]
-    constants = {"tile_n": tile_n, "tile_k": tile_k, "transposed": transposed}
-    binary, arguments = compiled(descriptor_matmul, [*types, "i32", "i32"], constants, 90), []
-    for tensor, wanted in zip(tensors, binary.metadata.tensordesc_meta):
-        description = TiledMap(
-            element=str(dtype).removeprefix("torch."),
-            extents=tuple(tensor.shape[::-1]),
-            strides=(tensor.stride(0) * tensor.element_size(),),
-            element_strides=(1, 1),
-            box=tuple(wanted["block_size"][::-1]),
-            swizzle=(0, 32, 64, 128)[wanted["swizzle"]],
-        )
-        arguments += [(description, tensor), *tensor.shape, *tensor.stride()]
-    columns = triton.cdiv(N, tile_n)
-    record = run(binary, "sm_90a", [*arguments, K, columns], grid=2 * columns)
-    assert torch.equal(tensors[2], expected)
-    assert record.count("wgmma.mma_async") and record.count("cp.async.bulk.tensor")
-    assert record.macs == 128 * columns * tile_n * triton.cdiv(K, tile_k) * tile_k
+    assert multiply_through_tma(90, dtype, 64, tile_n, tile_k, transposed).count("wgmma.mma_async")
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "tile_m", "tile_n", "tile_k", "transposed", "shape"),
+    [
+        (100, torch.bfloat16, 128, 128, 64, 0, "32x32b"),  # the majors and swizzles are those of the cases above
+        (100, torch.float16, 64, 32, 32, 2, "16x32bx2"),
+        (103, torch.float16, 128, 16, 32, 0, "32x32b"),
+        (100, torch.bfloat16, 64, 64, 16, 1, "16x32bx2"),
+        (100, torch.float32, 128, 32, 32, 1, "32x32b"),
+    ],
+)
+def test_tma_and_tcgen05(capability, dtype, tile_m, tile_n, tile_k, transposed, shape):
+    record = multiply_through_tma(capability, dtype, tile_m, tile_n, tile_k, transposed, with_every_fence)
+    assert record.count("tcgen05.mma") and record.count(f"tcgen05.ld.sync.aligned.{shape}")
+
+
+def test_tcgen05_as_triton_writes_it_lacks_the_fences():
+    with pytest.raises(MissingThreadSyncFence):
+        multiply_through_tma(100, torch.bfloat16, 64, 64, 16, 1, with_a_fenced_address)
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [(torch.bfloat16, 0), (torch.float16, 3), (torch.float32, 1)])

@@ -58,6 +58,9 @@ class Lanes:
     def by_warp(self):
         return [Lanes.of(self.mask & (np.arange(len(self.mask)) // WARP == warp)) for warp in self.warps]
 
+    def only(self, lane):
+        return Lanes.of(np.arange(len(self.mask)) == lane)
+
     def split(self, predicate):
         """The lanes where `predicate` holds, and the others."""
         return _split(self, predicate.tobytes())

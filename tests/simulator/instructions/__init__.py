@@ -1,3 +1,15 @@
 """The decoders, by family. Importing a module enters its instructions in the table of decoding.py."""
 
-from . import bulk_copy, conversion, floating, integer, memory, movement, synchronisation, warp, wgmma  # noqa: F401
+from . import (  # noqa: F401
+    bulk_copy,
+    conversion,
+    floating,
+    integer,
+    memory,
+    movement,
+    synchronisation,
+    tcgen05,
+    tcgen05_mma,
+    warp,
+    wgmma,
+)

@@ -106,7 +106,7 @@ def _load(ins):
             cta, start = team.cta.resolve(in_lane(target(r), lane), may_be_remote)
             signalled, place = team.cta.resolve(in_lane(signal(r), lane), may_be_remote)
             copy.check(start, coordinates)
-            ranks = [cta.rank] if mask is None else _ranks(in_lane(r[mask], lane))
+            ranks = [cta.rank] if mask is None else multicast_ranks(in_lane(r[mask], lane))
             if signalled is not cta:
                 raise IllegalOperation(f"a load's target has rank {cta.rank}, and its mbarrier rank {signalled.rank}")
             barriers = [team.cluster.cta(rank).mbarrier(team, lanes, place) for rank in ranks]
@@ -122,7 +122,7 @@ def _load(ins):
     return step
 
 
-def _ranks(mask):
+def multicast_ranks(mask):
     if not mask:
         raise IllegalOperation("a multicast to no CTA")
     return [rank for rank in range(mask.bit_length()) if mask >> rank & 1]

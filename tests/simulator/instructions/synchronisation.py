@@ -188,9 +188,17 @@ def _initialisation_fence(ins):
 
 
 @instruction("fence", "membar", modifiers=f"gl {_ORDERING}")
-@instruction("griddepcontrol.launch_dependents")
 def _already_in_order(ins):
     return lambda r, path: None
+
+
+@instruction("griddepcontrol.launch_dependents")
+def _launch_dependents(ins):
+    def step(r, path):
+        if path.team.program.allocates_tensor_memory:
+            path.team.cta.tensor_memory.launch_dependents(path.team, path.lanes)
+
+    return step
 
 
 @instruction("griddepcontrol.wait")

@@ -29,7 +29,7 @@ def _uniform_if_possible(lanes, values):
     return values if type(agreed) is ndarray else agreed
 
 
-def _require_whole_warps(lanes):
+def require_whole_warps(lanes):
     if not lanes.whole_warps:
         raise IllegalOperation("some lanes of the warp have exited")
 
@@ -123,7 +123,7 @@ def _reduce(ins):
     d, a, function = ins.target(), ins.source(1), _REDUCTIONS[ins.has(*_REDUCTIONS)]
 
     def step(r, path):
-        _require_whole_warps(path.lanes)
+        require_whole_warps(path.lanes)
         values = _each_lane(path, r[a], ins.type)
         totals = function.reduce(values, axis=1, dtype=values.dtype)
         r[d] = _uniform_if_possible(path.lanes, totals.view(np.uint32).repeat(WARP))
@@ -137,7 +137,7 @@ def _reduce(ins):
 
 @lru_cache(256)
 def _address_lanes(lanes, matrices):
-    _require_whole_warps(lanes)
+    require_whole_warps(lanes)
     return Lanes.of(lanes.mask & (np.arange(len(lanes.mask)) % WARP < 8 * matrices))
 
 
@@ -240,7 +240,7 @@ def _multiply_matrices(ins):
 
     def step(r, path):
         lanes, size = path.lanes, path.team.size
-        _require_whole_warps(lanes)
+        require_whole_warps(lanes)
         left = fragment_values(stacked(r, a, size), kind).take(fragment_order(size // WARP, 2, len(b), per_register))
         right = fragment_values(stacked(r, b, size), kind).take(fragment_order(size // WARP, 1, len(b), per_register))
         product = (left @ right.transpose(0, 2, 1)).take(_product_order(size // WARP))

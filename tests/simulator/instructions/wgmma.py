@@ -1,7 +1,7 @@
 """wgmma. A product is computed as late as it may be: at the wait that covers it."""
 
 import re
-from functools import cache, lru_cache
+from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..clocks import known_to_all
 from ..decoding import instruction
 from ..errors import AccumulatorInFlight, IllegalOperation, SimulationError
-from ..shared_memory import CHUNK, swizzled
+from ..matrices import Matrix, operand
 from ..threads import WARP, WARPGROUP, WHOLE_WARPGROUP, InFlight
 from .warp import fragment_order, fragment_values, stacked
 
@@ -18,39 +18,8 @@ _ROWS = 64
 _SWIZZLE_SPAN = (0, 128, 64, 32)  # by the descriptor's code
 
 
-class Operand(NamedTuple):
-    chunks: np.ndarray  # of shared memory: (row, k) if K-major, else (k, row), with the last axis counted in chunks
-    start: int
-    stop: int
-
-
-@lru_cache(4096)
-def _operand(descriptors, rows, mn_major):
-    """The matrices of these descriptors, side by side along K."""
-    chunks = np.concatenate([_chunks(each, rows, mn_major) for each in descriptors], axis=0 if mn_major else 1)
-    return Operand(chunks, int(chunks.min()) * CHUNK, (int(chunks.max()) + 1) * CHUNK)
-
-
-def _chunks(descriptor, rows, mn_major):
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    span = _SWIZZLE_SPAN[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise IllegalOperation("a matrix descriptor with a base offset is not simulated")
-    if mn_major:
-        k, chunk = np.ogrid[:16, : rows // 8]
-        if span:
-            offsets = chunk * CHUNK % span + chunk * CHUNK // span * leading + k % 8 * span + k // 8 * stride
-        else:
-            offsets = chunk * stride + k % 8 * CHUNK + k // 8 * leading
-    else:
-        row, chunk = np.ogrid[:rows, :2]
-        offsets = row % 8 * (span or CHUNK) + row // 8 * stride + chunk * (CHUNK if span else leading)
-    if span and np.any((start + offsets) // span % 8 != (k if mn_major else row) % 8):
-        raise IllegalOperation(
-            f"a matrix descriptor (start {start:#x}, leading offset {leading}, stride offset {stride}) "
-            f"puts a group of 8 rows in the middle of the {8 * span}-byte swizzle pattern"
-        )
-    return swizzled(start + offsets, span) // CHUNK
+def _matrix(descriptor):
+    return Matrix.of(descriptor, _SWIZZLE_SPAN[descriptor >> 62])
 
 
 @cache
@@ -93,23 +62,23 @@ class Run:
         """Checks and records the reads, by what was known at issue. A write since then is a race either way."""
         form, shared, self.accumulator.open_run = self.form, team.cta.shared, None
         try:
-            self.b = _operand(tuple(self.b), form.columns, form.b_mn_major)
+            self.b = operand(_matrix, tuple(self.b), form.columns, form.kind, form.b_mn_major)
             shared.begin_asynchronous_read(*self.b, self.known, agent, team.wgmma_commits)
             if not form.a_in_registers:
-                self.a = _operand(tuple(self.a), _ROWS, form.a_mn_major)
+                self.a = operand(_matrix, tuple(self.a), _ROWS, form.kind, form.a_mn_major)
                 shared.begin_asynchronous_read(*self.a, self.known, agent, team.wgmma_commits)
         except SimulationError as error:
             raise error.locate(f"{team.program.symbol}, {team.describe(lanes)}", self.ins) from None
 
     def finish(self, shared):
         form, accumulator = self.form, self.accumulator
-        left = np.concatenate(self.a, axis=1) if form.a_in_registers else self._matrix(self.a, form.a_mn_major, shared)
-        product = (left if form.sign > 0 else -left) @ self._matrix(self.b, form.b_mn_major, shared).T
+        left = np.concatenate(self.a, axis=1) if form.a_in_registers else self._values(self.a, form.a_mn_major, shared)
+        product = (left if form.sign > 0 else -left) @ self._values(self.b, form.b_mn_major, shared).T
         accumulator.matrix = np.add(product, accumulator.matrix, out=product) if self.accumulate else product
         accumulator.outstanding -= 1
 
-    def _matrix(self, operand, mn_major, shared):
-        values = fragment_values(shared.chunks.take(operand.chunks).view(np.uint32), self.form.kind)
+    def _values(self, place, mn_major, shared):
+        values = fragment_values(shared.chunks.take(place.chunks).view(np.uint32), self.form.kind)
         return values.T if mn_major else values
 
 
