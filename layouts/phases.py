@@ -73,11 +73,14 @@ class Phases(NamedTuple):
             first_filter += phase * axis.filter_step
         return Phase(view._replace(axes=walks, columns=columns, first_filter=first_filter), first_inputs)
 
+    def position(self, phase: Phase, rows: Sequence[Index]) -> tuple[Index, ...]:
+        """Of the input that the phase computes at this place in its own grid."""
+        return tuple(row * axis.stride.divisor + first for axis, row, first in zip(self.axes, rows, phase.first_inputs))
+
     def destination(self, phase: Phase, row: Index) -> tuple[Index, Index]:
         """The flat input pixel that a row of the phase computes, and whether the input has it."""
         *rows, pixel = unravel(row, [walk.outputs for walk in phase.view.axes])
         inside = row < phase.view.rows
-        for axis, position, first in reversed(list(zip(self.axes, rows, phase.first_inputs))):
-            x = position * axis.stride.divisor + first
+        for axis, x in reversed(list(zip(self.axes, self.position(phase, rows)))):
             pixel, inside = pixel * axis.extent + x, inside & (x < axis.extent)
         return pixel, inside

@@ -209,15 +209,21 @@ def is_addressable(element: str, extents: Sequence[int], strides: Sequence[int],
 
 
 def tiled_map(
-    element: str, extents: Sequence[int], strides: Sequence[int], box: Box, driver_type: str | None = None
+    element: str,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    box: Box,
+    driver_type: str | None = None,
+    spread: Sequence[int] = (),
 ) -> TiledMap:
-    """A map whose boxes cover `box` of the first two dimensions, and one of each other. Strides are in elements."""
+    """A map whose boxes have their rows along dimension 1, or `spread` over more. Strides are in elements."""
+    covered = (box.columns, *(spread or (box.rows,)))
     return TiledMap(
         element=element,
         driver_type=driver_type,
         extents=tuple(extents),
         strides=legal_strides(element, extents, strides),
         element_strides=(1,) * len(extents),
-        box=(box.columns, box.rows) + (1,) * (len(extents) - 2),
+        box=covered + (1,) * (len(extents) - len(covered)),
         swizzle=box.swizzle,
     )

@@ -2,13 +2,20 @@
 
 from dataclasses import replace
 
+from ..architectures import Gpu
 from ..epilogue import ACCUMULATOR, operand
 from ..layouts.arithmetic import round_up
 from ..layouts.linear import VECTOR_BYTES
 from .contraction import Contraction, Pass
+from .gemm.cost import pass_seconds
 from .plans import PlanBuilder
 from .simt.copies import copy
 from .simt.pointwise import pointwise
+
+
+def feeding_seconds(contraction: Contraction, gpu: Gpu) -> float:
+    """The cost model's time for `fed_beforehand`."""
+    return sum(pass_seconds(2 * part.nbytes, gpu) for part in contraction.feed.parts) if contraction.feed else 0.0
 
 
 def fed_beforehand(builder: PlanBuilder, contraction: Contraction) -> Contraction:

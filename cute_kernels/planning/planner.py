@@ -8,12 +8,15 @@ from ..errors import UnsupportedProblem
 from ..problems.tasks import Forward, Pointwise, Product, Sum, Task
 from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
+from ..specs.halo import HaloSpec
 from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
 from .contraction import Contraction, contraction_of
 from .feeding import fed_beforehand
 from .gemm.launches import plan_gemm
 from .gemm.ranking import check_choice, gemm_ways
 from .gemm.routes import is_depthwise, route_standings, take_route
+from .halo.launches import plan_halo
+from .halo.ranking import HALO, HALO_FED, halo_ways
 from .plans import Choice, Placement, Plan, PlanBuilder
 from .ranking import OnlyWay, Ranking, Way
 from .region import Region
@@ -31,7 +34,7 @@ def rank(task: Task, gpu: Gpu) -> Ranking:
 
 
 def _ways(contraction: Contraction, gpu: Gpu) -> list[Way]:
-    return [*gemm_ways(contraction, gpu)]
+    return [*gemm_ways(contraction, gpu), *halo_ways(contraction, gpu)]
 
 
 def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
@@ -40,10 +43,16 @@ def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
 
 
 def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
-    """The three best choices, the best other one of each warp-MMA mainloop, then the rest, up to `count`."""
-    remaining = choices(task, gpu)
-    best = list(islice(remaining, min(count, 3)))
-    rest = list(remaining) if count > 3 else []
+    """The three best choices, the best other one of each warp-MMA mainloop, then the rest, up to `count`.
+
+    The best with a halo and the best without come first, since the model is least sure between those.
+    """
+    ranked = choices(task, gpu)
+    first = next(ranked)
+    rest = list(ranked) if count > 1 else []
+    rival = (c for c in rest if isinstance(c.kernel, HaloSpec) != isinstance(first.kernel, HaloSpec))
+    best = list(dict.fromkeys([first, *islice(rival, 1), *rest[:2]]))[:3]
+    rest = [each for each in rest if each not in best]
     for mainloop in (MMA_DOUBLE, MMA_SINGLE):
         best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.loop is mainloop), 1)
     return list(dict.fromkeys([*best, *rest[:count]]))[:count]
@@ -58,7 +67,7 @@ def predicted_seconds(task: Task, gpu: Gpu, choice: Choice) -> float | None:
 
 def feeding_pays(task: Task, gpu: Gpu) -> bool:
     """Whether the best choice applies the prologue, or reads both parts of the input, with no pass of its own."""
-    return next(choices(task, gpu)).route == "halo_fed"
+    return next(choices(task, gpu)).route == HALO_FED
 
 
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
@@ -100,6 +109,9 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
         finish_product(builder, contraction, None, "finish an empty sum")
     elif only == "depthwise":
         plan_depthwise(builder, fed_beforehand(builder, contraction))
+    elif ways := [way for way in halo_ways(contraction, builder.gpu) if way.name == choice.route]:
+        spec = ways[0].check(choice)
+        plan_halo(builder, fed_beforehand(builder, contraction) if choice.route == HALO else contraction, spec)
     elif choice.route not in route_standings(contraction):
         raise ValueError(f"{choice} cannot run this problem")
     else:

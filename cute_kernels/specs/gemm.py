@@ -6,7 +6,7 @@ It alone states a kernel's shared memory, registers, chunks and TMA boxes. The p
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..architectures import Architecture
 from ..epilogue import ACCUMULATOR, IDENTITY, Epilogue, scalar_count
@@ -111,14 +111,22 @@ class GemmSpec(KernelSpec):
 
     family = "gemm"
     module = "gemm.kernel"
+    max_tile_m = 256
 
     def __post_init__(self) -> None:
         if self.mainloop not in MAINLOOPS:
             raise ValueError(f"not a legal GEMM kernel: the mainloop is one of {', '.join(MAINLOOPS)}")
-        rules = {
+        for rule, holds in self.rules.items():
+            if not holds:
+                raise ValueError(f"not a legal GEMM kernel: {rule}")
+
+    @property
+    def rules(self) -> dict[str, bool]:
+        return {
             "the schedule is cooperative or pingpong": self.schedule in ("cooperative", "pingpong"),
-            "a consumer's rows are a multiple of 64, and M is at most 256": self.consumer_rows % SLAB == 0
-            and 0 < self.tile_m <= 256,
+            f"a consumer's rows are a multiple of 64, and M is at most {self.max_tile_m}": self.consumer_rows % SLAB
+            == 0
+            and 0 < self.tile_m <= self.max_tile_m,
             "N is a multiple of 8 up to 256": self.tile_n in range(8, 257, 8),
             "a K step is 32, 64 or 128 bytes": self.tile_k * self.element_bytes in (32, 64, 128)
             or all(self.transposes),
@@ -133,9 +141,6 @@ class GemmSpec(KernelSpec):
             "a reduction needs channels along N": not (self.swapped and self.reduces),
             **self.loop.rules(self),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(f"not a legal GEMM kernel: {rule}")
 
     @property
     def name(self) -> str:
@@ -274,6 +279,11 @@ class GemmSpec(KernelSpec):
         """Of a result on its way out, or of the "tile" operand on its way in."""
         return Stage(Box(self.chunk, SLAB, _BUFFERED_BYTES))
 
+    @property
+    def chunk_box(self) -> Box:
+        """What one TMA instruction moves of a chunk."""
+        return self.chunk_stage.box
+
     def stores_by_tma(self, result: Result) -> bool:
         return self.store_stages > 0 and DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES
 
@@ -281,17 +291,24 @@ class GemmSpec(KernelSpec):
     def boxes(self) -> tuple[Box, ...]:
         sides = ((self.a, self.a_stage), (self.b, self.b_stage))
         chunks = sum(map(self.stores_by_tma, self.results)) + sum(each.access == "tile" for each in self.operands)
-        return (*(stage.box for side, stage in sides if side.loader != "gather"), *[self.chunk_stage.box] * chunks)
+        return (*(stage.box for side, stage in sides if side.loader != "gather"), *[self.chunk_box] * chunks)
+
+    @property
+    def ring_bytes(self) -> tuple[int, int]:
+        """Of A's stages, and of B's."""
+        return self.stages * self.a_stage.nbytes, self.stages * self.b_stage.nbytes
+
+    @property
+    def barriers(self) -> int:
+        return 2 * (self.stages + self.loop.consumers * self.residual_stages)
 
     @cached_property
     def shared(self) -> SharedMemory:
-        rings = (self.stages * self.a_stage.nbytes, self.stages * self.b_stage.nbytes)
         offsets = [0]
         chunks = (self._chunk_bytes(self.store_stages), self._chunk_bytes(self.residual_stages))
-        for size in (*rings, *chunks, self._scratch_bytes):
+        for size in (*self.ring_bytes, *chunks, self._scratch_bytes):
             offsets.append(offsets[-1] + round_up(size, SWIZZLE_PERIOD))
-        barriers = 2 * (self.stages + self.loop.consumers * self.residual_stages)
-        return SharedMemory._make([*offsets, offsets[-1] + barriers * _BARRIER_BYTES])
+        return SharedMemory._make([*offsets, offsets[-1] + self.barriers * _BARRIER_BYTES])
 
     @property
     def shared_bytes(self) -> int:
@@ -299,17 +316,21 @@ class GemmSpec(KernelSpec):
 
     def filling(self, arch: Architecture) -> "GemmSpec":
         """The same kernel with the buffers that the architecture has room for. Raises ValueError if too few fit."""
+        spec = self._with_buffers(arch)
+        # One period holds the barriers, and one more the padding that aligns the two rings.
+        room = arch.shared_bytes - spec._chunk_bytes(spec.store_stages + spec.residual_stages) - 2 * SWIZZLE_PERIOD
+        room -= self._scratch_bytes
+        return replace(spec, stages=min(MAX_STAGES, room // (spec.a_stage.nbytes + spec.b_stage.nbytes)))
+
+    def _with_buffers(self, arch: Architecture) -> Self:
+        """Those of the epilogue."""
         roomy = arch.shared_bytes > 128 << 10
         buffered = not (self.phased or self.swapped) and any(
             DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES for result in self.results
         )
         has_residual = any(each.access == "tile" for each in self.operands)
         stores, residuals = (3 if self.statistics else 4, 6) if roomy else (2, 2)  # a buffer gives way to the scratch
-        spec = replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
-        # One period holds the barriers, and one more the padding that aligns the two rings.
-        room = arch.shared_bytes - spec._chunk_bytes(spec.store_stages + spec.residual_stages) - 2 * SWIZZLE_PERIOD
-        room -= self._scratch_bytes
-        return replace(spec, stages=min(MAX_STAGES, room // (spec.a_stage.nbytes + spec.b_stage.nbytes)))
+        return replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
 
     def suits(self, arch: Architecture) -> bool:
         """Whether it runs there, and should do so without stalling or spilling."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..layouts.arithmetic import Index
 from ..layouts.bias import BiasView
+from ..layouts.halo import HaloView
 from ..layouts.im2col import Im2colView, ImageBounds
 from ..layouts.linear import LinearView
 from ..layouts.phases import Phases
@@ -34,6 +35,32 @@ class ResultArguments(NamedTuple):
     placement: ResultPlacement | None
 
 
+class BundleFilters(NamedTuple):
+    """For a kernel that gathers the weights of its groups itself."""
+
+    groups: Index
+    strides: tuple[
+        Index, ...
+    ]  # of the channel read, the channel written, the group, and taps down, across and in depth
+
+
+class Factor(NamedTuple):
+    """One of a prologue's operands."""
+
+    pointer: Any
+    sample: Index  # its stride
+
+
+class HaloArguments(NamedTuple):
+    view: HaloView
+    run: Index | None  # the tiles of a CTA that slides
+    filters: BundleFilters | None
+    appended: Memory  # the input's channels from `cat_at` on
+    cat_at: Index | None
+    factors: tuple[Factor, ...]
+    bounds: tuple[Index, ...]  # of the input, as (C, W, H, D), if there is a prologue
+
+
 class GemmArguments(NamedTuple):
     """Tiled maps are (contiguous, other, group), with the filter tap before the group in a convolution's weights."""
 
@@ -52,3 +79,4 @@ class GemmArguments(NamedTuple):
     scalars: tuple[Any, ...]
     channels: Index | None = None  # of one group, if anything is reduced
     statistics: PartialStatistics | None = None
+    halo: HaloArguments | None = None

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from .. import planning
 from ..architectures import Architecture, Gpu
-from ..epilogue import apply, operand
+from ..epilogue import ACCUMULATOR, apply, operand
 from ..planning.plans import Choice
 from ..problems import ConvProblem, LinearProblem
 from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..specs.gemm import GemmSpec
+from ..specs.halo import HaloSpec
 
 # Ranked for so few SMs, small tasks get the tiles of real layers, and the same kernels on every chip of a kind.
 _RANKING_SM_COUNT = 4
@@ -32,13 +33,16 @@ def sample_choices(arch: Architecture, dtype: str) -> Iterator[tuple[Task, Choic
 
 
 def mainloop(spec: GemmSpec) -> str:
-    return f"fragments{spec.fragments}" if spec.fragments else "wgmma"
+    return spec.mainloop
 
 
 def _traits(choice: Choice) -> Iterator[Hashable]:
     yield choice.route
     if isinstance(spec := choice.kernel, GemmSpec):
         yield from (mainloop(spec), spec.schedule, ("split", choice.splits > 1))
+        if isinstance(spec, HaloSpec):
+            yield from (("halo", spec.mainloop), ("resident", spec.resident), ("slides", spec.slides))
+            yield from (("halo", spec.backward, spec.phased), ("bundle", spec.bundle is not None))
         yield from (("multicast", side.loader) for side in (spec.a, spec.b) if side.multicast)
 
 
@@ -57,6 +61,7 @@ def _tasks(dtype: str) -> Iterator[Task]:
     yield Forward(ConvProblem((2, 16, 200), (24, 16, 3), stride=9, dtype=dtype))  # a stride beyond TMA's
     yield Forward(ConvProblem((2, 3, 21, 17), (24, 3, 7, 7), stride=2, padding=3, dtype=dtype))  # a stem
     yield Forward(ConvProblem((2, 3, 20, 28), (24, 3, 4, 4), stride=4, dtype=dtype))  # patches
+    yield from _halo_tasks(conv)
     yield Forward(replace(conv, memory_format="contiguous"))
     yield Forward(LinearProblem((40000, 16), (8, 16), dtype=dtype))  # more tiles than a GPU has SMs
     yield from (Forward(replace(strided, dtype=other)) for other in DTYPE_BYTES if other != dtype)
@@ -64,3 +69,12 @@ def _tasks(dtype: str) -> Iterator[Task]:
     yield Forward(LinearProblem((5, 0), (24, 0), bias=True, dtype=dtype))
     yield Pointwise(image.shape, (operand(0) * apply("sigmoid", operand(1)),), (image, image), (dtype,), True)
     yield Sum(image, TensorType((1, image.shape[1], 1, 1), dtype), True)
+
+
+def _halo_tasks(conv: ConvProblem) -> Iterator[Task]:
+    """Upsampling, narrow groups, sliding along depth, and a prologue over an input in two parts."""
+    yield Forward(replace(conv, weight=(56, 24, 4, 4), stride=2, transposed=True))
+    yield InputGradient(replace(conv, weight=(56, 4, 3, 3), groups=14))
+    yield Forward(ConvProblem((1, 24, 9, 15, 13), (24, 24, 3, 3, 3), padding=1, dtype=conv.dtype))
+    factors = (TensorType(conv.input[:2], "float32"),) * 2
+    yield Forward(replace(conv, prologue=ACCUMULATOR * operand(0) + operand(1), prologue_operands=factors, cat_at=32))

@@ -7,6 +7,7 @@ from cute_kernels.planning.gemm.configurations import Configuration
 from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.runtime import bind
 from cute_kernels.specs.gemm import PARTIAL_SUMS
+from cute_kernels.specs.halo import HaloSpec
 from tests.harness import assert_exact, reference, task_inputs
 
 
@@ -22,9 +23,11 @@ def check_exact(gpu, task, choice=None, inputs=None, seed=0, scalars=()):
 
 
 def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):
-    """The best choice whose configuration has the wanted fields, with another split or stage count if given."""
+    """The best choice without a halo that has the wanted fields, with another split or stage count if given."""
     wanted = {"multicast": "", **wanted}
     for choice in planning.choices(task, gpu.description):
+        if isinstance(choice.kernel, HaloSpec):
+            continue
         config = Configuration.of(choice.kernel)
         if route in (None, choice.route) and all(getattr(config, name) == value for name, value in wanted.items()):
             kernel = replace(choice.kernel, stages=stages or choice.kernel.stages)
@@ -40,3 +43,11 @@ def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):
             if choice.splits == 1:
                 return replace(choice, kernel=kernel)
     raise LookupError(f"no choice has {wanted}")
+
+
+def halo_choice(task, gpu, route="halo", **wanted):
+    """The best choice with a halo whose kernel has the wanted fields."""
+    for choice in planning.choices(task, gpu.description):
+        if choice.route == route and all(getattr(choice.kernel, name) == value for name, value in wanted.items()):
+            return choice
+    raise LookupError(f"no halo kernel has {wanted}")

@@ -36,7 +36,7 @@ def few(channels):
     return min(channels, 128 + channels % 64)
 
 
-def shrunk(problem):
+def shrunk(problem, few=few):
     if isinstance(problem, ConvProblem):
         depthwise = problem.groups > 1
         channels = 24 if depthwise else few(problem.input[1])
@@ -61,7 +61,8 @@ def shrunk(problem):
 
 def check(arch, cases):
     for problem, position, choice, kernels in cases:
-        task = training_tasks(shrunk(problem))[position]
+        resident = getattr(choice.kernel, "resident", False)  # such a kernel is built for its count of channels
+        task = training_tasks(shrunk(problem, int if resident else few))[position]
         with on_gpu(arch, sm_count=2) as gpu:
             inputs = task_inputs(task, gpu.device)
             bound = bind(task, inputs, choice=replace(choice, splits=min(choice.splits, 2)))

@@ -50,7 +50,8 @@ def test_every_built_in_layer_plans_with_its_backward_pass(arch):
 @pytest.mark.parametrize(
     ("task", "route", "launches"),
     [
-        (Forward(RESNET_3X3), "im2col", 1),
+        (Forward(RESNET_3X3), "halo", 1),
+        (Forward(replace(RESNET_3X3, stride=2)), "im2col", 1),
         (Forward(ConvProblem((128, 64, 56, 56), (256, 64, 1, 1))), "gemm", 1),
         (Forward(ConvProblem((128, 3, 224, 224), (768, 3, 16, 16), stride=16)), "unfold2", 2),
         (Forward(LinearProblem((16, 4096), (14336, 4096))), "swapped", 1),

@@ -24,7 +24,7 @@ def test_they_cover_every_task_route_mainloop_and_family(arch, dtype):
     specs = {spec for task, choice in samples for spec in planning.plan(task, Gpu.named(arch.name), choice).kernels}
     gemms = [spec for spec in specs if isinstance(spec, GemmSpec)]
     assert {type(task) for task, _ in samples} == set(get_args(Task))
-    assert {choice.route for _, choice in samples} >= ROUTES
+    assert {choice.route for _, choice in samples} >= ROUTES | (set() if dtype == "float32" else {"halo", "halo_fed"})
     assert {spec.family for spec in specs} == families(KernelSpec)
     assert len({*map(mainloop, gemms)}) >= 2 + arch.wgmma
     assert {spec.cluster for spec in gemms} == {1, arch.max_cluster}

@@ -21,9 +21,10 @@ _IN_PTX = {
     "wgmma": r"wgmma\.mma_async",
     "warp_mma": r"\bmma\.sync",
     "tma_store": r"cp\.async\.bulk\.tensor\.\dd\.global",
-    "transposed_operands": r"wgmma\.mma_async\S*f16[^;]*(1,\s*[01]|0,\s*1);",  # the last two arguments
+    "transposed_operands": r"wgmma\.mma_async\S*f16[^;]*,\s*1,\s*1,\s*(1|1,\s*[01]|0,\s*1);",  # after the two signs
     "tf32": r"mma\S*\.tf32",
     "im2col": r"\.im2col",
+    "halo": r"\.entry ck_halo",
     "multicast": r"\.multicast",
     "im2col_multicast": r"\.im2col\S*\.multicast",
 }

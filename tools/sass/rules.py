@@ -8,6 +8,7 @@ from functools import cached_property
 from cute_kernels.architectures import Architecture
 from cute_kernels.layouts.arithmetic import round_up
 from cute_kernels.specs.gemm import GemmSpec
+from cute_kernels.specs.halo import HaloSpec
 from cute_kernels.specs.kernel import KernelSpec
 from cute_kernels.specs.mainloops import WARPGROUP
 
@@ -112,9 +113,9 @@ def register_split(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"setmaxnreg: the spec has {spec.register_split}, the code {[sorted(targets) for targets in found]}"
     producer, consumer = spec.register_split
     at_launch = _allocation(kernel) // spec.threads
-    if (producer + spec.loop.consumers * consumer) * WARPGROUP > _allocation(
-        kernel
-    ) or not producer <= at_launch <= consumer:
+    producers = spec.threads // WARPGROUP - spec.loop.consumers
+    wanted = (producers * producer + spec.loop.consumers * consumer) * WARPGROUP
+    if wanted > _allocation(kernel) or not producer <= at_launch <= consumer:
         yield f"setmaxnreg budget: {spec.register_split} cannot be had from {at_launch} registers a thread"
 
 
@@ -125,7 +126,7 @@ def wgmma_overlaps(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]
     groups = sum(one.matches("HGMMA") and "gsb" in one.operands for one in step)
     drains = sum(one.matches(r"WARPGROUP\.DEPBAR") and one.operands.endswith("0x0") for one in step)
-    if groups != 1 or drains:
+    if groups != (spec.mma_steps if isinstance(spec, HaloSpec) else 1) or drains:  # a group for each set of fragments
         yield f"serialised wgmma: {groups} groups and {drains} full waits in a K step"
 
 
@@ -134,21 +135,37 @@ def producer_never_divides(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"division in the producer's K loop: {kernel.listing.instructions[found[0]].opcode}"
 
 
+def taps_only_shift(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """A halo's tap loop finds its pixels without dividing, and loads each of a warp's lines once."""
+    if not (isinstance(spec, HaloSpec) and kernel.consumer_loop):
+        return
+    if found := kernel.listing.find(_DIVISION, kernel.consumer_loop):
+        yield f"division in the tap loop: {kernel.listing.instructions[found[0]].opcode}"
+    loads, lines = len(kernel.listing.find("LDSM", kernel.consumer_loop)), len(spec.halo.lines(spec.slabs))
+    if spec.mainloop == "wgmma" and loads != lines * spec.mma_steps:
+        yield f"fragments not reused: {loads} loads a tap, for {lines} lines and {spec.mma_steps} steps"
+
+
 def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     length = len(kernel.consumer_loop or ())
-    large = (spec.tile_m, spec.tile_n, spec.tile_k) == LARGE_TILE and spec.mainloop == "wgmma"
+    large = (
+        (spec.tile_m, spec.tile_n, spec.tile_k) == LARGE_TILE and spec.mainloop == "wgmma" and spec.a.loader != "halo"
+    )
     if large and length > LARGE_STEP_INSTRUCTIONS:
         yield f"long K step: {length} consumer instructions, of {LARGE_STEP_INSTRUCTIONS}"
 
 
 def fragments_interleave(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
-    """Loads go between MMAs, and the next stage's first loads go before this stage's last MMAs."""
+    """Loads go between MMAs, and the next stage's first loads go before this stage's last MMAs.
+
+    A halo's tap is several times as long as such a step, and loads only its own.
+    """
     if spec.mainloop != "mma_double" or not kernel.consumer_loop:
         return
     letters = {"L": _FRAGMENT_LOAD, "M": "HMMA", "W": _BARRIER_WAIT}
     step = [kernel.listing.instructions[position] for position in kernel.consumer_loop]
     order = "".join(letter for one in step for letter, pattern in letters.items() if one.matches(pattern))
-    if not re.search("L.*M.*W.*L.*M", order):
+    if not re.search("L.*M.*L.*M" if isinstance(spec, HaloSpec) else "L.*M.*W.*L.*M", order):
         runs = re.sub(r"(.)\1+", r"\1", order)
         yield f"fragments not interleaved: Loads, MMAs and barrier Waits go {runs}"
 
@@ -165,6 +182,7 @@ GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
     register_split,
     wgmma_overlaps,
     producer_never_divides,
+    taps_only_shift,
     short_consumer_step,
     fragments_interleave,
 )

@@ -9,10 +9,13 @@ from cutlass.cute.nvgpu import CopyUniversalOp
 
 from ...layouts.arithmetic import Index
 from ...layouts.device import plain, tiled_box
+from ...layouts.halo import STRIP
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
+from ...specs.halo import HaloSpec
 from ...specs.mainloops import SLAB, WARPGROUP
 from .scheduler import Tile
+from .shared import Stages
 
 
 class Vector(NamedTuple):
@@ -27,6 +30,11 @@ class Vector(NamedTuple):
 
 def thread_in_warpgroup() -> Int32:
     return Int32(Uint32(cute.arch.thread_idx()[0]) % WARPGROUP)
+
+
+def first_strip(spec: GemmSpec, first_row: Index, warp: Index) -> Index:
+    """Of a halo's tile, for one of a consumer's warps. Its other slabs take the strips that follow."""
+    return Int32(Uint32(first_row) // STRIP) + warp * spec.slabs
 
 
 def ownership(spec: GemmSpec) -> cute.Layout:
@@ -58,10 +66,14 @@ class Chunk:
         """Values per thread."""
         return SLAB * self.spec.chunk // WARPGROUP
 
-    @property
-    def box(self) -> cute.Tensor:
-        """In a (channel, row, group) tensor map."""
-        return tiled_box((self.n, self.m, self.tile.group), SLAB, self.spec.chunk)
+    def boxes(self, buffers: Stages, stage: Index) -> list[tuple[cute.Tensor, cute.Tensor]]:
+        """The parts of a buffer, each with its place in a (channel, row, group) tensor map, or in an image's."""
+        patch, rows = self.tile.patch, self.spec.chunk_box.rows
+        origins = [(self.m, self.tile.group)]
+        if patch is not None:
+            origins = [(*self._position(warp, 0), patch.image) for warp in range(SLAB // rows)]
+        boxes = (tiled_box((self.n, *origin), rows, self.spec.chunk) for origin in origins)
+        return list(zip(buffers.strips(stage, rows), boxes))
 
     def move(self, value: int) -> tuple[int, int]:
         """The rows and columns from a thread's first value to this one. The layout is a sum, so all threads agree."""
@@ -89,7 +101,19 @@ class Chunk:
         rows = {down: self._row(m + down) for down in sorted({down for down, _ in moves})}
         return [Vector(value, 2, *rows[down], n + right) for value, (down, right) in list(enumerate(moves))[::2]]
 
+    def _position(self, warp: Index, pixel: Index) -> tuple[Index, ...]:
+        """Under a halo, where each warp's rows are a strip of their own."""
+        assert isinstance(self.spec, HaloSpec) and self.tile.patch is not None
+        strip = first_strip(self.spec, self.m - self.tile.m - self.slab * SLAB, warp) + self.slab
+        return self.spec.halo.output(self.tile.patch.corner, strip, pixel)
+
     def _row(self, row: Index) -> tuple[Index, Index]:
+        if self.arguments.halo is not None and self.tile.patch is not None:
+            own = Uint32(row - self.m)
+            position = self._position(Int32(own // STRIP), Int32(own % STRIP))
+            if self.arguments.phases is not None and self.tile.phase is not None:
+                position = self.arguments.phases.position(self.tile.phase, position)
+            return self.arguments.halo.view.destination(position, self.tile.patch.image)
         if self.arguments.phases is not None and self.tile.phase is not None:
             return self.arguments.phases.destination(self.tile.phase, row)
         return row, row < self.arguments.rows

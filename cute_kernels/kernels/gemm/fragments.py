@@ -34,7 +34,7 @@ class Fragments:
         cute.copy(self.copy, self.source[None, None, step, stage], self.copy.retile(self[step])[None, None, 0])
 
 
-def _tiled_mma(spec: GemmSpec) -> cute.TiledMma:
+def warp_mma(spec: GemmSpec) -> cute.TiledMma:
     shape = (16, 8, MMA_K_BYTES // spec.element_bytes)
     op = warp.MmaTF32Op(shape) if spec.tf32 else warp.MmaF16BF16Op(operand_type(spec), cutlass.Float32, shape)
     # Two MMAs side by side take the four matrices of one ldmatrix.
@@ -45,6 +45,10 @@ def _load_atom(spec: GemmSpec, side: GemmInput, matrices: int) -> cute.CopyAtom:
     if spec.tf32 and side.run:  # ldmatrix transposes 16-bit elements only
         return cute.make_copy_atom(CopyUniversalOp(), operand_type(spec), num_bits_per_copy=32)
     return cute.make_copy_atom(warp.LdMatrix8x8x16bOp(bool(side.run), matrices), operand_type(spec))
+
+
+def copy_of_b(spec: GemmSpec) -> cute.TiledCopy:
+    return cute.make_tiled_copy_B(_load_atom(spec, spec.b, gcd(spec.tile_n, 16) // 4), warp_mma(spec))
 
 
 def _even_then_odd(matrix: cute.Tensor) -> cute.Tensor:
@@ -64,7 +68,7 @@ class FragmentMainloop(RegisterMainloop):
         raise NotImplementedError
 
     def _fragments(self) -> tuple[Fragments, Fragments]:
-        spec, mma = self.spec, _tiled_mma(self.spec)
+        spec, mma = self.spec, warp_mma(self.spec)
         buffers = cast(WarpMma, spec.loop).buffers
         thread, k = cute.arch.thread_idx()[0] % WARPGROUP, spec.tile_k // spec.mma_steps
         a = self.shared.a.matrix(not spec.a.run, self.first_row, spec.consumer_rows)
@@ -77,17 +81,16 @@ class FragmentMainloop(RegisterMainloop):
             return Fragments(copy, copy.get_slice(thread).partition_S(matrix), fragments)
 
         copy_a = cute.make_tiled_copy_A(_load_atom(spec, spec.a, 4), mma)
-        copy_b = cute.make_tiled_copy_B(_load_atom(spec, spec.b, gcd(spec.tile_n, 16) // 4), mma)
         return (
             fragments_of(copy_a, a, mma.partition_shape_A((spec.consumer_rows, k))),
-            fragments_of(copy_b, b, mma.partition_shape_B((spec.tile_n, k))),
+            fragments_of(copy_of_b(spec), b, mma.partition_shape_B((spec.tile_n, k))),
         )
 
     def _multiply(self, accumulators: cute.Tensor, operands: tuple[Fragments, ...], step: int) -> None:
         spec = self.spec
         layout = cute.make_layout(((2, 2), spec.slabs, spec.tile_n // 8), stride=((1, 2), spec.tile_n // 2, 4))
         c = cute.make_tensor(accumulators.iterator, layout)
-        cute.gemm(_tiled_mma(spec), c, *(each[step][None, None, 0] for each in operands), c)
+        cute.gemm(warp_mma(spec), c, *(each[step][None, None, 0] for each in operands), c)
 
 
 class SingleBuffered(FragmentMainloop):

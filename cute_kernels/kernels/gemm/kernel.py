@@ -36,15 +36,13 @@ MAINLOOPS: dict[str, Any] = {"wgmma": WgmmaMainloop, "mma_double": DoubleBuffere
 def kernel(spec: cutlass.Constexpr, arguments: Any) -> None:
     keep_parameters(arguments)
     warp = cute.arch.warp_idx()
-    _set_up(spec, arguments, warp)
+    set_up(Shared.of(spec), arguments, warp)
     # Up to here we overlap the previous kernel. Beyond, we read what it wrote.
     cute.arch.griddepcontrol_wait()
     MAINLOOPS[spec.mainloop].play(spec, arguments, warp)
 
 
-def _set_up(spec: GemmSpec, arguments: GemmArguments, warp: cutlass.Int32) -> None:
-    shared = Shared.of(spec)
-
+def set_up(shared: Shared, arguments: GemmArguments, warp: cutlass.Int32) -> None:
     def first_warp() -> None:
         tensors: tuple[Any, ...] = (*arguments.results, *arguments.operands)
         for memory in (arguments.a, arguments.b, *(given.memory for given in tensors)):
@@ -55,7 +53,7 @@ def _set_up(spec: GemmSpec, arguments: GemmArguments, warp: cutlass.Int32) -> No
             cute.arch.mbarrier_init_fence()
 
     cutlass.if_generate(warp == 0, first_warp)
-    if spec.cluster > 1:  # the peer will write to our stages and arrive on our barriers
+    if shared.spec.cluster > 1:  # the peer will write to our stages and arrive on our barriers
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
     else:
@@ -104,15 +102,19 @@ def with_atoms(spec: GemmSpec, arguments: GemmArguments) -> GemmArguments:
     def input_atom(memory: Any, side: GemmInput, box: Box) -> Any:
         return LOADERS[side.loader].atom(spec, side, box) if memory is None else memory
 
+    return with_chunk_atoms(spec, arguments, rank=3)._replace(
+        a=input_atom(arguments.a, spec.a, spec.a_stage.box), b=input_atom(arguments.b, spec.b, spec.b_stage.box)
+    )
+
+
+def with_chunk_atoms(spec: GemmSpec, arguments: GemmArguments, rank: int) -> GemmArguments:
     def with_chunk_atom(given: Any, op: Any, dtype: str) -> Any:
         if given.memory is not None:
             return given
-        return given._replace(memory=tma.tiled_atom(op(), ELEMENT_TYPES[dtype], 3, spec.chunk_stage.box))
+        return given._replace(memory=tma.tiled_atom(op(), ELEMENT_TYPES[dtype], rank, spec.chunk_box))
 
     load, store = cpasync.CopyBulkTensorTileG2SOp, cpasync.CopyBulkTensorTileS2GOp
     return arguments._replace(
-        a=input_atom(arguments.a, spec.a, spec.a_stage.box),
-        b=input_atom(arguments.b, spec.b, spec.b_stage.box),
         results=tuple(
             with_chunk_atom(given, store, each.dtype) for given, each in zip(arguments.results, spec.results)
         ),

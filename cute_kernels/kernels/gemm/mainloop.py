@@ -21,10 +21,12 @@ class Accumulators:
 
     spec: GemmSpec
     registers: cute.Tensor
+    columns: int = 0  # of a slab, if it has more than the tile
 
     def read(self, slab: int, column: int) -> list[cutlass.Float32]:
         """The chunk that starts there, in the order of the mainloop's `ownership`."""
-        first, count = (size * SLAB // WARPGROUP for size in (slab * self.spec.tile_n + column, self.spec.chunk))
+        columns = self.columns or self.spec.tile_n
+        first, count = (size * SLAB // WARPGROUP for size in (slab * columns + column, self.spec.chunk))
         return [self.registers[first + value] for value in range(count)]
 
 

@@ -51,7 +51,8 @@ class ResidualRing:
         for chunk in chunks:
             self.ring.wait_empty(cursor)
             self.ring.expect(cursor, self.stages.stage.nbytes)
-            tma.load_box(self.atom, chunk.box, self.stages.box(cursor.stage), self.ring.full(cursor.stage))
+            for strip, box in chunk.boxes(self.stages, cursor.stage):
+                tma.load_box(self.atom, box, strip, self.ring.full(cursor.stage))
             cursor = self.ring.next(cursor)
         return cursor
 

@@ -36,14 +36,14 @@ class Producer:
             tile = scheduler.tile(index)
             for step in cutlass.range(tile.first_step, tile.first_step + tile.steps, unroll=1):
                 ring.wait_empty(cursor)
-                self._load_stage(tile, step * self.spec.tile_k, cursor)
+                self._load_stage(tile, step, cursor)
                 cursor = ring.next(cursor)
         cute.arch.griddepcontrol_launch_dependents()
         if const_expr(self.spec.cluster > 1):
             ring.drain(cursor)
 
-    def _load_stage(self, tile: Tile, k: Index, cursor: Cursor) -> None:
-        ring = self.shared.ring
+    def _load_stage(self, tile: Tile, step: Index, cursor: Cursor) -> None:
+        ring, k = self.shared.ring, step * self.spec.tile_k
         loaders = list(zip(loaders_of(self.spec, self.arguments, self.shared, self.scheduler.rank), (tile.m, tile.n)))
         barrier = ring.full(cursor.stage)
 

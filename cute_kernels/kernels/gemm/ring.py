@@ -71,6 +71,13 @@ class Ring:
         cute.arch.sync_warp()
         self.release(stage)
 
+    def fill_after_stores(self, stage: Index) -> None:
+        """A warp's arrival on "full", for a stage that it wrote itself. The fence is for TMA's next write there."""
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full(stage))
+
     def drain(self, cursor: Cursor) -> None:
         """Waits for every release. A CTA must outlive its peer's last arrival on its barriers."""
         for _ in range(self.stages):

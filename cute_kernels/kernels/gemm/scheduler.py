@@ -8,6 +8,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from ...layouts.arithmetic import Index
+from ...layouts.halo import Patch
 from ...layouts.im2col import Im2colView
 from ...layouts.phases import Phase
 from ...specs.gemm import GemmSpec
@@ -25,6 +26,7 @@ class Tile(NamedTuple):
     im2col: Im2colView | None
     phase: Phase | None
     layer: Index = 0  # of the statistics' slots: the phase's number
+    patch: Patch | None = None  # under a halo, whose `m` only numbers the tile's rows
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The GEMM's shared memory, as swizzled CuTe tensors and barrier rings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -53,6 +53,12 @@ class Stages:
         shape, panels, boxes = self.stage
         start = self._bytes_at(((stage * panels + panel) * boxes + box) * (shape.rows * shape.columns))
         return self._tensor(start, box_layout(self.element, shape))
+
+    def strips(self, stage: Index, rows: int) -> list[cute.Tensor]:
+        """A buffer of one box, cut into shorter ones."""
+        count = self.stage.rows // rows
+        cut = replace(self, stage=Stage(self.stage.box._replace(rows=rows), 1, count))
+        return [cut.box(stage, 0, strip) for strip in range(count)]
 
     def matrix(self, k_major: bool, first: Index, extent: int) -> cute.Tensor:
         """`extent` of an operand's M or N, from `first`, as (m or n, k, stage)."""

@@ -48,7 +48,8 @@ class TmaStore:
         cute.arch.barrier(barrier_id=FIRST_CONSUMER_BARRIER + self.consumer, number_of_threads=WARPGROUP)
         if self.leads:
             with cute.arch.elect_one():  # always the same lane, whose bulk groups the waits count
-                tma.store_box(result.memory, shared, chunk.box)
+                for strip, box in chunk.boxes(self.buffers, buffer):
+                    tma.store_box(result.memory, strip, box)
                 cute.arch.cp_async_bulk_commit_group()
         return choose(buffer == self.buffers.count - 1, 0, buffer + 1)
 

@@ -61,6 +61,14 @@ class GemmCost:
         total = self._beside_memory(self._cycles(spec, config, tiling, splits, partial))
         return total + pass_seconds(4 * splits * self.result_size, self.gpu) if partial else total
 
+    def expanding_seconds(self, spec: GemmSpec) -> float:
+        """A kernel that loads an operand as a tile needs it in full size."""
+        contraction = self.lowering.contraction
+        for operand, full_size in zip(spec.operands, contraction.full_size):
+            if operand.access == "tile" and not full_size:
+                return pass_seconds(2 * contraction.results[0].nbytes, self.gpu)
+        return 0.0
+
     def step_floor(self, spec: GemmSpec, config: Configuration) -> float:
         """The fewest cycles that a K step of this tile adds, at any size and with any multicast."""
         shared = (config._replace(multicast=each) for each in multicasts(self.lowering, self.gpu, config))
@@ -115,7 +123,7 @@ class GemmCost:
         a, b = config.tile_m >> (config.multicast == "a"), config.tile_n >> (config.multicast == "b")
         a_row, b_row = config.tile_k * size, (config.run or config.tile_k) * size
         step_bytes = config.tile_k * size * (a * max(1, MIN_ROW_BYTES / a_row) + b * max(1, MIN_ROW_BYTES / b_row))
-        rate = min(L2_BYTES_PER_CYCLE, _l2_bytes_per_cycle(self.gpu) / (tiling.clusters * tiling.cluster))
+        rate = l2_rate(self.gpu, tiling.clusters * tiling.cluster)
         issue = PRODUCER_STEP_CYCLES + PRODUCER_BOX_CYCLES * (1 + config.tile_n // (config.run or config.tile_n))
         issue += PRODUCER_AXIS_CYCLES * len(self.lowering.axes)
         if self.lowering.route == "gather":
@@ -127,8 +135,9 @@ def _overlapped(one: float, other: float) -> float:
     return one + OVERLAP_LOSS * other if one > other else other + OVERLAP_LOSS * one
 
 
-def _l2_bytes_per_cycle(gpu: Gpu) -> float:
-    return L2_TOTAL_BYTES_PER_CYCLE * gpu.arch.sm_count / 132
+def l2_rate(gpu: Gpu, ctas: int) -> float:
+    """Bytes a cycle, for each of them."""
+    return min(L2_BYTES_PER_CYCLE, L2_TOTAL_BYTES_PER_CYCLE * gpu.arch.sm_count / 132 / ctas)
 
 
 def pass_seconds(byte_count: int, gpu: Gpu) -> float:

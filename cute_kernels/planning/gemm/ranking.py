@@ -9,6 +9,7 @@ from ...layouts.arithmetic import ceil_div, round_up
 from ...layouts.linear import VECTOR_BYTES
 from ...specs.gemm import GemmSpec
 from ..contraction import Contraction, Pass
+from ..feeding import feeding_seconds
 from ..plans import Choice, PlanBuilder
 from ..ranking import Candidate, Kernels, Prospect
 from .configurations import Configuration
@@ -51,13 +52,14 @@ class GemmWay:
 
     @cached_property
     def _scorer(self) -> "_Scorer":
-        return _Scorer(self._name, take_route(PlanBuilder(self._gpu, 0), self._contraction, self._name), self._gpu)
+        route = take_route(PlanBuilder(self._gpu, 0), self._contraction, self._name)
+        return _Scorer(self._name, route, self._gpu, feeding_seconds(self._contraction, self._gpu))
 
 
 class _Scorer:
-    def __init__(self, name: str, route: Route, gpu: Gpu) -> None:
+    def __init__(self, name: str, route: Route, gpu: Gpu, feeding: float) -> None:
         self.name, self.route, self.gpu = name, route, gpu
-        self.lowering = route.lowerings[0]
+        self.lowering, self.feeding = route.lowerings[0], feeding
         self.family, self.cost = Family.of(self.lowering, gpu), GemmCost(self.lowering, gpu)
 
     def fitting(self) -> Iterator[Tile]:
@@ -71,7 +73,7 @@ class _Scorer:
     def prospect(self, tile: Tile, plausible: bool) -> Prospect:
         alone = Tiling.of(self.lowering, self.gpu, tile.config, 1)
         at_least = self.cost.at_least(tile.step_cycles, alone, self._may_gain_from_splits(alone))
-        at_least = self._preparing_seconds(tile.config) + len(self.route.lowerings) * at_least
+        at_least = self.feeding + self._preparing_seconds(tile.config) + len(self.route.lowerings) * at_least
         return Prospect(at_least, partial(self._candidates, tile, alone, plausible))
 
     def seconds(self, tile: Tile, config: Configuration, spec: GemmSpec, splits: int, in_parts: bool) -> float:
@@ -80,8 +82,8 @@ class _Scorer:
             pieces_only = splits == 1 and is_partial(lowerings, 1) and not self.lowering.defers_epilogue
             each = self.cost.seconds(tile.spec, config, tiling, splits, not pieces_only)
         else:
-            each = self.cost.seconds(tile.spec, config, tiling, splits, False) + self._expanding_seconds(spec)
-        return self._preparing_seconds(config) + len(lowerings) * each
+            each = self.cost.seconds(tile.spec, config, tiling, splits, False) + self.cost.expanding_seconds(spec)
+        return self.feeding + self._preparing_seconds(config) + len(lowerings) * each
 
     def _candidates(self, tile: Tile, alone: Tiling, plausible: bool) -> Iterator[Candidate]:
         for splits in self._split_counts(alone):
@@ -118,14 +120,6 @@ class _Scorer:
             return 0.0
         viewed = contraction.features if lowering.computes is Pass.DGRAD else contraction.image
         return pass_seconds(2 * viewed.nbytes * round_up(channels, multiple) // channels, self.gpu)
-
-    def _expanding_seconds(self, spec: GemmSpec) -> float:
-        """A kernel that loads an operand as a tile needs it in full size."""
-        contraction = self.lowering.contraction
-        for operand, full_size in zip(spec.operands, contraction.full_size):
-            if operand.access == "tile" and not full_size:
-                return pass_seconds(2 * contraction.results[0].nbytes, self.gpu)
-        return 0.0
 
 
 def may_split(lowering: Lowering) -> bool:

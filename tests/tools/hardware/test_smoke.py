@@ -15,7 +15,7 @@ from cute_kernels.problems.tasks import Forward, InputGradient, Pointwise
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.runtime.active import active_driver
 from tests.harness import on_gpu
-from tests.kernels.checks import check_exact, choice_with
+from tests.kernels.checks import check_exact, choice_with, halo_choice
 from tools.hardware.features import FEATURES
 from tools.hardware.ledger import feature_of
 
@@ -91,6 +91,14 @@ def test_tf32(probing):
 def test_im2col(probing, rank):
     with probing(GEMM) as gpu:
         check(gpu, Forward(conv(rank, 9, 3, padding=(1, 1))), "im2col")
+
+
+@RANKS
+def test_halo(probing, rank):
+    """Tiled boxes that start before the image and are wider than it, and wgmma with A in registers."""
+    task = Forward(conv(rank, 9, 3, padding=(1, 1)))
+    with probing(GEMM) as gpu:
+        check_exact(gpu, task, halo_choice(task, gpu, mainloop="wgmma", tile_m=128, pingpong=False))
 
 
 def test_cluster(probing, monkeypatch):

@@ -1,0 +1,187 @@
+"""The halo kernels that a layer can run on. None of this depends on the batch or the image's size, so it is kept."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice, product
+from math import gcd, prod
+from typing import NamedTuple
+
+from ...architectures import Architecture
+from ...epilogue import Expr
+from ...layouts.arithmetic import ceil_div, round_up
+from ...specs.gemm import MIN_STAGES, GemmInput
+from ...specs.halo import Bundle, HaloSpec
+from ...specs.mainloops import MMA_DOUBLE, MMA_SINGLE, WGMMA
+from ..contraction import Contraction, Pass
+from ..gemm.lowering import Demands, Lowering
+
+WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
+K_STEPS = (64, 32)
+MAX_SLIDING_WIDTH = 32  # three planes of more would leave a warp too few slabs to share its lines
+MAX_RESIDENT_VARIANTS = 32  # phases times columns; the grid is a multiple of them, and would leave SMs idle
+_SHAPES = (*((128 * slabs, False) for slabs in (2, 3, 4, 1)), (256, True), (128, True))  # M, and whether ping-pong
+
+
+class Layer(NamedTuple):
+    """What a convolution fixes of its halo kernels."""
+
+    demands: Demands
+    taps: tuple[int, ...]
+    dilations: tuple[int, ...]
+    backward: bool
+    phases: int
+    groups: int
+    channels: int  # that one group reads
+    features: int  # that it writes, gates included
+    prologue: Expr | None
+    prologue_operands: int
+    cat_at: int
+
+    @classmethod
+    def of(cls, lowering: Lowering) -> "Layer":
+        contraction, walks = lowering.contraction, lowering.walks
+        parts, prologue, operands = contraction.feed or ((), None, ())
+        return cls(
+            lowering.demands,
+            tuple(walk.taps for walk in walks),
+            tuple(abs(walk.offset_step) if walk.taps > 1 else 1 for walk in walks),
+            lowering.computes is Pass.DGRAD,
+            lowering.phases,
+            contraction.groups,
+            lowering.viewed_channels,
+            lowering.result_channels,
+            prologue,
+            len(operands),
+            parts[0].shape[-1] if len(parts) > 1 else 0,
+        )
+
+    def columns(self, tile_n: int) -> int:
+        return ceil_div(self.groups * self.features, tile_n)
+
+    def steps(self, tile_k: int) -> int:
+        """Stages of the halo under one tile."""
+        return prod(self.taps[2:]) * ceil_div(self.channels, tile_k)
+
+
+class Shape(NamedTuple):
+    """The free choices in a halo spec."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    pingpong: bool
+    mainloop: str
+    resident: bool
+    slides: bool
+
+    @classmethod
+    def of(cls, spec: HaloSpec) -> "Shape":
+        return cls._make(getattr(spec, name) for name in cls._fields)
+
+
+def takes(contraction: Contraction) -> bool:
+    """Whether every output, or every output of a phase, reads the same taps one pixel further on."""
+    if contraction.computes is Pass.WGRAD or contraction.dtype == "float32" or not contraction.axes:
+        return False
+    if contraction.feed is None and contraction.taps == 1:
+        return False
+    if contraction.feed and contraction.source.shape[-1] % 8:  # the prologue works on whole vectors
+        return False
+    strided = [axis for axis in contraction.axes if axis.stride > 1]
+    if strided and (contraction.computes is Pass.FPROP or contraction.groups > 1):
+        return False
+    return all(axis.taps % axis.stride == 0 and gcd(axis.stride, axis.dilation) == 1 for axis in strided)
+
+
+@lru_cache(maxsize=4096)
+def kernels_of(layer: Layer, arch: Architecture, plausible: bool) -> tuple[HaloSpec, ...]:
+    """A narrower tile is there to keep the weights resident, unless the wider one has no kernel at all."""
+    mainloops = [MMA_SINGLE] if layer.groups > 1 else [each for each in (WGMMA, MMA_DOUBLE) if each.runs_on(arch)]
+    kernels = []
+    for loop in mainloops[:1] if plausible else mainloops:
+        found: list[HaloSpec] = []
+        for tile_n in _widths(layer):
+            found += list(_of_one_width(layer, arch, loop.name, tile_n, (True,) if found else (True, False)))
+        kernels += found
+    return tuple(kernels)
+
+
+def _of_one_width(
+    layer: Layer, arch: Architecture, mainloop: str, tile_n: int, residencies: tuple[bool, ...]
+) -> Iterator[HaloSpec]:
+    """One for each tile and schedule: resident if it can be, and then with the longest step that wastes nothing."""
+    steps = sorted(K_STEPS, key=lambda step: round_up(layer.channels, step))
+    for slides, (tile_m, pingpong) in product((False, True), _SHAPES):
+        shapes = (Shape(tile_m, tile_n, k, pingpong, mainloop, kept, slides) for kept, k in product(residencies, steps))
+        yield from islice(filter(None, (kernel_for(layer, arch, shape) for shape in shapes)), 1)
+
+
+def _widths(layer: Layer) -> list[int]:
+    """Widest first."""
+    if layer.groups > 1:
+        size = max(layer.channels, layer.features)
+        counts = [n for n in range(1, 17) if n * layer.channels % 8 == n * layer.features % 8 == 0]
+        bundles = {max((n for n in counts if n * size <= step), default=0) for step in K_STEPS}
+        return sorted((count * layer.features for count in bundles if count), reverse=True)
+    whole = next((width for width in WIDTHS if width >= layer.features), WIDTHS[-1])
+    if whole > 128 and not layer.demands.least_columns:
+        whole = min((128, 96), key=lambda width: round_up(layer.features, width))
+    return [whole, whole // 2] if whole in (96, 128) else [whole]
+
+
+@lru_cache(maxsize=1 << 15)
+def kernel_for(layer: Layer, arch: Architecture, shape: Shape) -> HaloSpec | None:
+    """None if there is no such kernel, or it does not suit the architecture."""
+    demands, bundle = layer.demands, None
+    variants = layer.phases * layer.columns(shape.tile_n)
+    if shape.slides and (variants > 1 or shape.tile_n > MAX_SLIDING_WIDTH or prod(layer.taps[2:]) == 1):
+        return None
+    if shape.tile_n < demands.least_columns or layer.cat_at % shape.tile_k:
+        return None
+    if layer.groups > 1:
+        bundle = Bundle(shape.tile_n // layer.features, layer.channels, layer.features)
+        if shape.slides or layer.cat_at or shape.mainloop != MMA_SINGLE.name or not _is_legal(bundle, shape):
+            return None
+    elif shape.mainloop not in (WGMMA.name, MMA_DOUBLE.name) or (shape.resident and variants > MAX_RESIDENT_VARIANTS):
+        return None
+    steps = layer.steps(shape.tile_k) // (layer.taps[2] if shape.slides else 1)
+    try:
+        spec = HaloSpec(
+            dtype=demands.dtype,
+            tile_m=shape.tile_m,
+            tile_n=shape.tile_n,
+            tile_k=shape.tile_k,
+            stages=2,
+            a=GemmInput("halo"),
+            b=GemmInput("tiled", gcd(shape.tile_n, 64) if layer.backward and not bundle else 0),
+            axes=demands.axes,
+            phased=demands.phased,
+            schedule="pingpong" if shape.pingpong else "cooperative",
+            mainloop=shape.mainloop,
+            results=demands.results,
+            operands=demands.operands,
+            statistics=demands.statistics,
+            taps=layer.taps,
+            dilations=layer.dilations,
+            backward=layer.backward,
+            weight_stages=steps * layer.taps[0] if shape.resident else MIN_STAGES,
+            resident=shape.resident,
+            slides=shape.slides,
+            bundle=bundle,
+            prologue=layer.prologue,
+            prologue_operands=layer.prologue_operands,
+            joins=layer.cat_at > 0,
+        ).filling(arch)
+    except ValueError:
+        return None
+    return spec if spec.suits(arch) else None
+
+
+def _is_legal(bundle: Bundle, shape: Shape) -> bool:
+    """A lane's mask covers four channels, and TMA starts a box on a multiple of eight."""
+    channels = bundle.groups * bundle.channels
+    return (
+        bundle.channels % 4 == bundle.features % 4 == channels % 8 == 0
+        and 0 < channels <= shape.tile_k
+        and bundle.groups * bundle.features == shape.tile_n
+    )
