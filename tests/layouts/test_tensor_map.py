@@ -41,7 +41,7 @@ IM2COL = Im2colMap(
         (TILED, {"interleave": 32, "swizzle": 32, "strides": (176, 17600)}, "multiples of 32"),
         (TILED, {"interleave": 16, "extents": (8, 8), "strides": (16,), "element_strides": (1, 1)}, "at least 3"),
         (TILED, {"swizzle": 16}, "swizzle"),
-        (TILED, {"swizzle_atom": 32}, "32 in a span of 128"),
+        (TILED, {"swizzle": 64, "swizzle_atom": 32}, "32 in a span of 128"),
         (TILED, {"l2_promotion": 32}, "L2 promotion"),
         (TILED, {"box": (64, 257, 1)}, "1 to 256"),
         (TILED, {"box": (64, 8)}, "3 extents"),
