@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..problems.tensor_type import dense_strides
 from .layers import are_plain
-from .overrides import Overrides
+from .overrides import Overrides, is_inside_compile, never_a_graph
 
 # By name, so as to cover the function, the method, the operator and the in-place form of each.
 _POINTWISE = {
@@ -40,8 +40,9 @@ class Scope(Overrides):
 
     METHODS = (("_call_impl", "call"),)
 
+    @never_a_graph
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.active:
+        if torch.compiler.is_compiling() or is_inside_compile() or not self.active:
             return self.original("_call_impl", *args, **kwargs)
         call = ModelCall(self.module)
         try:
@@ -78,8 +79,7 @@ _thread = _Thread()
 
 def deferring_call() -> ModelCall | None:
     """The outermost running call in which a result may be deferred."""
-    traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-    if traced or torch._C._dynamo.eval_frame.get_eval_frame_callback():  # type: ignore[attr-defined]
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() or is_inside_compile():
         return None
     return next((call for call in _thread.calls if call.is_transparent), None)
 

@@ -4,9 +4,25 @@ import copyreg
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import nn
+from torch._C._dynamo import eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_a_graph(function: Function) -> Function:
+    """Dynamo may inline this code, but starts no graph at it: all modules would share its limit of recompilations."""
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@never_a_graph
+def is_inside_compile() -> bool:
+    """Also between graphs, where `torch.compiler.is_compiling` is false."""
+    return bool(eval_frame.get_eval_frame_callback())
 
 
 class Overrides:
@@ -45,6 +61,7 @@ class Overrides:
                     attributes[name] = self._shadowed[name]
 
     @property
+    @never_a_graph
     def module(self) -> nn.Module:
         module = self._module()
         if module is None:  # a method was kept and its module was not, as in `convert(layer).forward(x)`
@@ -52,6 +69,7 @@ class Overrides:
             module.__dict__ = self._attributes
         return module
 
+    @never_a_graph
     def original(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls what the module had under this name. Its class may have changed since, as a lazy layer's does."""
         if name in self._shadowed:

@@ -1,7 +1,7 @@
 """Sends the convolution and linear calls inside a converted layer's `forward` to these kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -27,10 +27,18 @@ from .report import Fate, Report, announce
 _META = torch.device("meta")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Verdict:
-    fate: Fate
+    """Like layers share one."""
+
+    fate: Fate  # with no layer's name
     explicit: bool = False  # whether the result's layout differs from what the public function would infer
+    _named: dict[str, Fate] = field(default_factory=dict)
+
+    def fate_of(self, layer: str) -> Fate:
+        if layer not in self._named:
+            self._named[layer] = self.fate.named(layer)
+        return self._named[layer]
 
 
 class Redirection(TorchFunctionMode):
@@ -45,12 +53,12 @@ class Redirection(TorchFunctionMode):
         call = TorchCall.of(function, args, kwargs)
         if function in (F.conv1d, F.conv_transpose1d) and (result := self._deferred(call)) is not None:
             return result
-        for tensor in call.tensors:
-            deferral.settle(tensor)
+        deferral.settle(call.input)
+        deferral.settle(call.weight)
 
         forced = self._channels_last and isinstance(call.weight, Tensor) and call.weight.ndim > 3
         verdict = self._verdict(call, True if forced else None)
-        announce(verdict.fate, self._report, self._strict)
+        announce(verdict.fate_of(self._name), self._report, self._strict)
         return function(*args, **kwargs) if verdict.fate.reason else _run(call, verdict)
 
     def _deferred(self, call: TorchCall) -> Tensor | None:
@@ -69,14 +77,16 @@ class Redirection(TorchFunctionMode):
         verdict = self._verdict(call, True, deferring=True)
         if verdict.fate.reason:
             return None
-        announce(verdict.fate, self._report, self._strict)
-        return deferral.defer(_run(call, verdict), model_call, partial(_charge, self._report, verdict.fate))
+        fate = verdict.fate_of(self._name)
+        announce(fate, self._report, self._strict)
+        return deferral.defer(_run(call, verdict), model_call, partial(_charge, self._report, fate))
 
     def _verdict(self, call: TorchCall, channels_last: bool | None, deferring: bool = False) -> _Verdict:
         """Kept with the bound plans, which tuning clears. With None, the tensors decide the result's layout."""
         if not are_plain(*call.tensors):
-            return _Verdict(Fate(self._name, None, NOT_PLAIN))
-        device = _META if stands_for_gpu(call.input.device) else call.input.device
+            return _Verdict(Fate("", None, NOT_PLAIN))
+        device = call.input.device
+        device = _META if stands_for_gpu(device) else device
         tune, reported = self._tune and can_time(device), self._report is not None
         what = call.name, repr(call.geometry), settings(call.input), channels_last, deferring, device, tune, reported
         key = plan_key(what, call.tensors)
@@ -84,9 +94,9 @@ class Redirection(TorchFunctionMode):
         if verdict is None:
             verdict = _judge(call, channels_last, deferring, device, tune)
             if reported:
-                verdict = replace(verdict, fate=verdict.fate.placed(call.input, call.weight, device))
+                verdict.fate = verdict.fate.placed(call.input, call.weight, device)
             remember(key, verdict)
-        return _Verdict(verdict.fate.named(self._name), verdict.explicit)
+        return verdict
 
 
 def _judge(call: TorchCall, channels_last: bool | None, deferring: bool, device: torch.device, tune: bool) -> _Verdict:

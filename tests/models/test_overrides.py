@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import pickle
+import types
 import warnings
 import weakref
 
@@ -28,6 +29,15 @@ def conv(device="cpu"):
 
 def block_1d():
     return nn.Sequential(nn.Conv1d(8, 8, 3), nn.ReLU(), nn.Conv1d(8, 8, 1)).eval()
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = block_1d(), nn.Linear(7, 9)
+
+    def forward(self, x):
+        return x + self.head(self.body(x))
 
 
 def saved_and_loaded(model):
@@ -167,7 +177,7 @@ def test_offloaded_weights(first):
 @pytest.mark.parametrize("how", ["in place", "wrapped"])
 def test_identical_blocks_share_one_graph(how):
     torch._dynamo.reset()
-    blocks, counter, x = nn.ModuleList(block_1d() for _ in range(12)), CompileCounter(), torch.randn(1, 8, 9)
+    blocks, counter, x = nn.ModuleList(Residual() for _ in range(12)), CompileCounter(), torch.randn(1, 8, 9)
     expected = [block(x) for block in blocks]
     for block, result in zip(ck.convert(blocks, report=ck.Report()), expected):
         if how == "wrapped":
@@ -176,6 +186,32 @@ def test_identical_blocks_share_one_graph(how):
             block.compile(backend=counter, fullgraph=True)
         torch.testing.assert_close(block(x), result)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_unlike_blocks_do_not_share_a_limit_of_recompilations(breaks):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 1)
+
+        def forward(self, x):
+            y = self.first(x)
+            if breaks:
+                torch._dynamo.graph_break()
+            return self.second(y)
+
+    def unlike():
+        forward = types.FunctionType(Block.forward.__code__.replace(), globals(), closure=Block.forward.__closure__)
+        return type("Unlike", (Block,), {"forward": forward})()
+
+    torch._dynamo.reset()
+    counter = CompileCounter()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for block in ck.convert(nn.ModuleList(unlike() for _ in range(3))):
+            block.compile(backend=counter)
+            block(torch.ones(1, 8, 9))
+    assert counter.op_count == 6
 
 
 @pytest.mark.slow
