@@ -1,5 +1,7 @@
 """The errors that users catch."""
 
+from typing import Any
+
 
 class InvalidProblem(RuntimeError, ValueError):
     """The arguments do not fit together. Torch raises RuntimeError for these, so this is one too."""
@@ -11,3 +13,5 @@ class UnsupportedProblem(RuntimeError):
 
 class KernelNotFound(LookupError):
     """A kernel is not in the registry and cannot be compiled here. The message gives the command that builds it."""
+
+    miss: Any = None  # what the registry made the message from

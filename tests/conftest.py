@@ -8,6 +8,9 @@ import tempfile
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[variable] = "1"
 
+# Tests share a registry, so a plan would otherwise depend on which of them ran first.
+os.environ["CUTE_KERNELS_REUSE"] = "0"
+
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
 

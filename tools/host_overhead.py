@@ -1,15 +1,17 @@
 """Measures what a call costs the host, with a driver that does nothing. Needs no GPU.
 
-A warm call is compared with an empty torch.library op of the same schema. Planning is timed for new shapes, and for
-shapes with ten times the elements. The exit status is 1 if a warm call costs more than three empty ops.
+A warm call is compared with an empty torch.library op of the same schema. The first call at a new size, which plans,
+looks up and binds, is compared with a warm call of the same layer. The exit status is 1 if a warm call costs more than
+three empty ops, or a new size more than 100 warm calls.
 """
 
+import random
 import statistics
 import sys
 import time
 import timeit
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +19,16 @@ from rich import print
 from rich.table import Table
 
 import cute_kernels as ck
-from cute_kernels import planning
 from cute_kernels.architectures import DEFAULT_ARCHITECTURE, Gpu
-from cute_kernels.problems import Problem
 from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import dense_strides
+from cute_kernels.registry import Request, build
 from cute_kernels.runtime.active import use_driver
 
 GPU = Gpu.named(DEFAULT_ARCHITECTURE)
-LIMIT = 3.0
+LIMIT, NEW_SIZE_LIMIT = 3.0, 100
 ROUNDS, CALLS = 60, 200
+NEW_SIZES = 60
 
 
 class IdleDriver:
@@ -64,11 +67,12 @@ def best_microseconds(*calls: Callable[[], Any]) -> list[float]:
     return [min(times) / CALLS * 1e6 for times in zip(*rounds)]
 
 
-def warm_calls() -> dict[str, list[float]]:
-    def tensor(*shape: int) -> torch.Tensor:
-        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-        return torch.empty(shape, dtype=torch.bfloat16, memory_format=layout)
+def tensor(*shape: int) -> torch.Tensor:
+    """A convolution's is channels-last."""
+    return torch.empty_strided(shape, dense_strides(shape, channels_last=True), dtype=torch.bfloat16)
 
+
+def warm_calls() -> dict[str, list[float]]:
     x, w, b, rows, matrix = tensor(2, 64, 8, 8), tensor(64, 64, 3, 3), tensor(64), tensor(128, 64), tensor(64, 64)
     conv2d, linear = ck.conv2d, ck.linear
     library = torch.library.Library("host_overhead", "DEF")
@@ -89,32 +93,46 @@ def warm_calls() -> dict[str, list[float]]:
         }
 
 
-def planning_milliseconds(problem: Problem, scale: int) -> float:
-    """The median CPU time over 15 batch sizes, each planned for the first time."""
-    times = []
-    for extra in range(15):
-        task = Forward(replace(problem, input=((problem.input[0] + extra) * scale, *problem.input[1:])))
-        start = time.thread_time()
-        planning.plan(task, GPU)
-        times.append(time.thread_time() - start)
-    return statistics.median(times) * 1e3
+def new_size(call: Callable[[torch.Tensor], Any], shape: Callable[[int], tuple[int, ...]], most: int) -> list[float]:
+    """The median microseconds of a first call and of a warm one, over random sizes of a precompiled range."""
+    with ck.record() as workload:
+        call(tensor(*shape(most)))
+    request = Request(Forward(workload.layers[0].problem), GPU.arch.name, GPU.sm_count, smallest=shape(1))
+    build.precompile(ck.Registry(), [request])
+    first, warm = [], []
+    for size in random.Random(0).sample(range(1, most), NEW_SIZES):
+        run = partial(call, tensor(*shape(size)))
+        first.append(timeit.timeit(run, number=1, timer=time.thread_time))
+        warm.append(timeit.timeit(run, number=20, timer=time.thread_time) / 20)
+    return [statistics.median(times) * 1e6 for times in (first, warm)]
+
+
+def new_sizes() -> dict[str, list[float]]:
+    conv2d = partial(ck.conv2d, weight=tensor(128, 128, 3, 3), bias=tensor(128), padding=1, activation="relu")
+    stem = partial(ck.conv2d, weight=tensor(64, 3, 7, 7), stride=2, padding=3)
+    conv1d = partial(ck.conv1d, weight=tensor(256, 256, 7), bias=tensor(256), padding=3)
+    linear = partial(ck.linear, weight=tensor(4096, 4096))
+    with use_driver(IdleDriver()):
+        return {
+            "conv2d + bias + ReLU, batch 1 to 64": new_size(conv2d, lambda n: (n, 128, 28, 28), 64),
+            "conv2d stem, batch 1 to 64": new_size(stem, lambda n: (n, 3, 64, 64), 64),
+            "conv1d + bias, length 1 to 16,384": new_size(conv1d, lambda n: (1, 256, n), 16384),
+            "linear, 1 to 2,048 rows": new_size(linear, lambda n: (n, 4096), 2048),
+        }
 
 
 def main() -> int:
-    calls = Table("warm call", "ours (us)", "empty op (us)", "ratio")
-    timings = warm_calls()
-    for name, (ours, empty) in timings.items():
-        calls.add_row(name, f"{ours:.1f}", f"{empty:.1f}", f"{ours / empty:.2f}")
-    plans = Table("planning", "new shape (ms)", "ten times larger (ms)")
-    problems: dict[str, Problem] = {
-        "conv2d 3x3": ck.ConvProblem((32, 128, 28, 28), (128, 128, 3, 3), padding=1),
-        "conv2d stem": ck.ConvProblem((32, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
-        "linear": ck.LinearProblem((2048, 4096), (4096, 4096)),
-    }
-    for name, problem in problems.items():
-        plans.add_row(name, *(f"{planning_milliseconds(problem, scale):.2f}" for scale in (1, 10)))
-    print(calls, plans)
-    return int(any(ours > LIMIT * empty for ours, empty in timings.values()))
+    calls, firsts = (
+        Table("warm call", "ours (us)", "empty op (us)", "ratio"),
+        Table("new size", "first call (us)", "warm call (us)", "ratio"),
+    )
+    over = False
+    for table, timings, limit in ((calls, warm_calls(), LIMIT), (firsts, new_sizes(), NEW_SIZE_LIMIT)):
+        for name, (ours, yardstick) in timings.items():
+            table.add_row(name, f"{ours:.1f}", f"{yardstick:.1f}", f"{ours / yardstick:.3g}")
+            over |= ours > limit * yardstick
+    print(calls, firsts)
+    return int(over)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def _machine() -> Machine:
 def _build(selection: Selection, groups: list[Group], jobs: int | None) -> bool:
     registry = selection.registry
     if groups:
-        return build_and_report(registry, selection.requests(groups), jobs)
+        return build_and_report(registry, selection.requests_to_serve(groups), jobs)
     plans = [(gpu, plan) for gpu in selection.gpus for _, plan in _sample_plans(selection, gpu)]
     kernels = [build.Kernel(spec, gpu.arch.name) for gpu, plan in plans for spec in plan.kernels]
     return report_build(registry, partial(build.build, registry, kernels, jobs))

@@ -11,10 +11,12 @@ from rich.text import Text
 
 from .. import planning
 from ..architectures import Gpu
-from ..problems.tasks import Task
+from ..problems import Problem
+from ..problems.sizes import landmarks, samples
+from ..problems.tasks import Product, Task
 from ..registry import Lookup, Registry, advice
 from ..workloads import Layer
-from .output import complain, console, counted, describe, describe_task, pass_of, say, table
+from .output import complain, console, counted, describe_task, pass_of, say, table
 from .selection import Group, Selection, with_selection
 
 
@@ -25,7 +27,18 @@ class _Answer:
     estimate: planning.Estimate | None
 
 
-_Row = tuple[Layer, list[_Answer]]  # the forward pass first
+@dataclass(frozen=True)
+class _Row:
+    layer: Layer
+    sizes: list[list[_Answer]]  # the largest first, and of each size the forward pass
+
+    @property
+    def answers(self) -> list[_Answer]:
+        return [answer for size in self.sizes for answer in size]
+
+    @property
+    def found(self) -> bool:
+        return all(answer.lookup for answer in self.answers)
 
 
 @with_selection
@@ -33,17 +46,11 @@ def lookup(
     selection: Selection, as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False
 ) -> None:
     """Show what would run for each layer with compilation off. This compiles nothing."""
-    registry = selection.registry
-    results = [
-        (
-            group,
-            [(layer, [_ask(registry, task, group.gpu) for task in selection.tasks(layer)]) for layer in group.layers],
-        )
-        for group in selection.workload_groups()
-    ]
-    misses = [(group, a) for group, rows in results for _, answers in rows for a in answers if not a.lookup]
+    groups = selection.workload_groups()
+    results = [(group, [_row(selection, layer, group.gpu) for layer in group.layers]) for group in groups]
+    misses = [(group, a) for group, rows in results for row in rows for a in row.answers if not a.lookup]
     if as_json:
-        print(json.dumps({"layers": [_to_json(*row) for _, rows in results for row in rows]}, indent=1))
+        print(json.dumps({"layers": [_to_json(row) for _, rows in results for row in rows]}, indent=1))
         for group, answer in misses:
             complain(f"miss: {describe_task(answer.task)} on {group.gpu.arch.name}: {answer.lookup.reason}")
     else:
@@ -55,17 +62,41 @@ def lookup(
         raise typer.Exit(1)
 
 
+def _row(selection: Selection, layer: Layer, gpu: Gpu) -> _Row:
+    """A range shows its landmarks, and the first of its other sizes that fares worse than all of those."""
+
+    def answers(problem: Problem) -> list[_Answer]:
+        return [_ask(selection.registry, task, gpu) for task in selection.tasks(problem)]
+
+    def trouble(size: list[_Answer]) -> int:
+        return max(bool(answer.lookup.reason) + (not answer.lookup) for answer in size)
+
+    sizes = list(map(answers, landmarks(layer.problem, layer.smallest)))
+    worst = max(map(trouble, sizes))
+    if layer.smallest and all(answer.lookup for size in sizes for answer in size):
+        others = max(map(answers, samples(layer.problem, layer.smallest)), key=trouble)
+        sizes += [others] * (trouble(others) > worst)
+    return _Row(layer, sizes)
+
+
 def _ask(registry: Registry, task: Task, gpu: Gpu) -> _Answer:
     found = registry.lookup(task, gpu.arch.name, sm_count=gpu.sm_count)
     return _Answer(task, found, planning.estimate(task, found.plan, gpu) if found.plan else None)
 
 
-def _to_json(layer: Layer, answers: list[_Answer]) -> dict[str, Any]:
+def _to_json(row: _Row) -> dict[str, Any]:
+    fields = {**_size_to_json(row.sizes[0]), "found": row.found, "count": row.layer.count}
+    if row.layer.smallest:
+        inputs = (size[0].task.problem.input for size in row.sizes if isinstance(size[0].task, Product))
+        fields["sizes"] = [{"input": input, **_size_to_json(size)} for input, size in zip(inputs, row.sizes)]
+    return fields
+
+
+def _size_to_json(answers: list[_Answer]) -> dict[str, Any]:
     return {
         "found": all(answer.lookup for answer in answers),
-        "flops": 2 * layer.problem.macs,
+        "flops": 2 * answers[0].task.macs,
         "fill": answers[0].estimate.fill if answers[0].estimate else None,
-        "count": layer.count,
         "launches": [
             {
                 "pass": pass_of(answer.task),
@@ -86,7 +117,7 @@ def _show(group: Group, rows: list[_Row]) -> None:
     dtypes = ", ".join(dict.fromkeys(layer.problem.dtype for layer in group.layers))
     say(f"{group.name}: {dtypes} on {group.gpu.arch.name} with {group.gpu.sm_count} SMs")
     console().print(_table(rows))
-    found = sum(all(answer.lookup for answer in answers) for _, answers in rows)
+    found = sum(row.found for row in rows)
     say(f"Found {found} of {counted(len(rows), 'layer')}.{_totals(rows)}")
     say(f"* Estimates from the plan and the peak rates of the {group.gpu.arch.chip}, not measurements.\n")
 
@@ -94,10 +125,12 @@ def _show(group: Group, rows: list[_Row]) -> None:
 def _table(rows: list[_Row]) -> Table:
     numeric = ("count", "fill*", "roofline us*")
     shown = table("layer", "count", "status", "route", "kernels", "fill*", "roofline us*", "bound*", numeric=numeric)
-    for layer, (forward, *others) in rows:
-        shown.add_row(describe(layer.problem), str(layer.count), *_cells(forward))
-        for answer in others:
-            shown.add_row(f"  {pass_of(answer.task)}", "", *_cells(answer))
+    for row in rows:
+        for number, (forward, *others) in enumerate(row.sizes):
+            name, count = describe_task(forward.task), str(row.layer.count)
+            shown.add_row(*((f" or {name}", "") if number else (name, count)), *_cells(forward))
+            for answer in others:
+                shown.add_row(f"  {pass_of(answer.task)}", "", *_cells(answer))
     return shown
 
 
@@ -110,7 +143,8 @@ def _cells(answer: _Answer) -> list[str | Text]:
         uses = Counter(launch.spec.name for launch in found.launches)
         kernels = "\n".join(name + f" x{count}" * (count > 1) for name, count in uses.items())
     if found.tuned:
-        kernels += f"\nmeasured {found.tuned.ours_us:.1f} us; torch {found.tuned.torch_us:.1f} us"
+        where = "" if found.tuned.task == answer.task else f" for {describe_task(found.tuned.task)}:"
+        kernels += f"\nmeasured{where} {found.tuned.ours_us:.1f} us; torch {found.tuned.torch_us:.1f} us"
     if estimate is None:
         return [status, "", kernels]
     fill = "-" if estimate.fill is None else f"{estimate.fill:.0%}"
@@ -119,7 +153,7 @@ def _cells(answer: _Answer) -> list[str | Text]:
 
 def _totals(rows: list[_Row]) -> str:
     """Over the forward pass, counting each layer as often as it runs."""
-    forward = [(layer, estimate) for layer, answers in rows if (estimate := answers[0].estimate)]
+    forward = [(row.layer, estimate) for row in rows if (estimate := row.sizes[0][0].estimate)]
     if len(forward) < len(rows):
         return ""
     seconds = sum(layer.count * estimate.roofline_seconds for layer, estimate in forward)

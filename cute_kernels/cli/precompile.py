@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from ..problems.tasks import Product
 from ..registry import Registry, Request, build
 from ..registry.files import State
+from ..workloads import Layer
 from .output import BadInput, Failure, complain, console, counted, describe_task, say, writing_to
-from .selection import Jobs, Selection, parse_task, with_selection
+from .selection import Group, Jobs, Selection, parse_task, with_selection
 
 
 @with_selection
@@ -28,9 +30,13 @@ def precompile(
 ) -> None:
     """Compile the kernels that workloads need. This takes no GPU."""
     registry = selection.registry
-    requests = selection.requests(selection.workload_groups(required=not (refresh or task)), candidates)
+    groups, requests = selection.workload_groups(required=not (refresh or task)), []
     if task:
-        requests += [Request(parse_task(task), gpu.arch.name, gpu.sm_count, candidates) for gpu in selection.gpus]
+        parsed = parse_task(task)
+        requests += [Request(parsed, gpu.arch.name, gpu.sm_count, candidates) for gpu in selection.gpus]
+        if selection.backward and isinstance(parsed, Product):
+            groups += [Group("--task", gpu, [Layer(parsed.problem)]) for gpu in selection.gpus]
+    requests += selection.requests_to_serve(groups, candidates)
     unusable = refresh and _report_unusable_records(registry)
     if refresh:
         requests += build.recorded_requests(registry)

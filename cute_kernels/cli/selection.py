@@ -15,8 +15,10 @@ import typer
 from .. import workloads
 from ..architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
 from ..errors import UnsupportedProblem
-from ..problems.gradients import training_tasks
-from ..problems.tasks import Forward, Task
+from ..problems import Problem
+from ..problems.gradients import tasks_of_other_sizes, training_tasks
+from ..problems.sizes import landmarks
+from ..problems.tasks import Forward, Product, Task
 from ..registry import Registry, Request, advice
 from ..stored import from_json
 from ..workloads.fields import dtype_named, parse
@@ -64,7 +66,9 @@ class Selection:
     backward: Annotated[bool, typer.Option("--backward", help="Also all that a training step runs.")] = False
     registry_path: RegistryPath = None
     op: Annotated[str | None, _inline("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = None
-    input: Annotated[str | None, _inline(metavar="SHAPE", help="In torch's order, such as 128,64,56,56.")] = None
+    input: Annotated[
+        str | None, _inline(metavar="SHAPE", help="In torch's order, such as 128,64,56,56. 1:128 is a range.")
+    ] = None
     weight: Annotated[str | None, _inline(metavar="SHAPE", help="In torch's order, such as 64,64,3,3.")] = None
     stride: Annotated[str | None, _inline(metavar="N,..", help="One value, or one for each axis.")] = None
     padding: Annotated[str | None, _inline(metavar="N,..", help="Likewise; also before:after, same or valid.")] = None
@@ -117,24 +121,37 @@ class Selection:
             )
         return [Group(name, gpu, layers) for gpu in self.gpus for name, layers in read]
 
-    def tasks(self, layer: Layer) -> list[Task]:
+    def tasks(self, problem: Problem) -> list[Task]:
         """The plain forward pass comes first."""
-        return list(dict.fromkeys([Forward(layer.problem), *(training_tasks(layer.problem) if self.backward else ())]))
+        return list(dict.fromkeys([Forward(problem), *(training_tasks(problem) if self.backward else ())]))
 
     def requests(self, groups: list[Group], candidates: int = 1) -> list[Request]:
+        """Each for one size. A range gives its landmarks."""
         return [
             Request(task, group.gpu.arch.name, group.gpu.sm_count, candidates)
             for group in groups
             for layer in group.layers
-            for task in self.tasks(layer)
+            for problem in landmarks(layer.problem, layer.smallest)
+            for task in self.tasks(problem)
         ]
+
+    def requests_to_serve(self, groups: list[Group], candidates: int = 1) -> list[Request]:
+        """With ranges kept whole, and with the small tasks that a training step runs only at other sizes."""
+        requests = []
+        for group in groups:
+            where = group.gpu.arch.name, group.gpu.sm_count, candidates
+            for layer in group.layers:
+                tasks = self.tasks(layer.problem)
+                tasks += tasks_of_other_sizes(layer.problem) if self.backward else []
+                requests += [Request(task, *where, layer.smallest * isinstance(task, Product)) for task in tasks]
+        return requests
 
     def precompile_command(self, group: Group) -> str:
         """The one that builds this group's kernels."""
         if group.name in (self.names or ()):
             options = [advice.workload_argument(group.name), *(f"--dtype={dtype}" for dtype in self.dtype or ())]
         else:
-            options = [*advice.problem_options(group.layers[0].problem)]
+            options = [*advice.problem_options(group.layers[0].problem, group.layers[0].smallest)]
         options += ["--backward"] * self.backward + ["--arch", group.gpu.arch.name]
         return advice.precompile_command(options, self.registry.path)
 

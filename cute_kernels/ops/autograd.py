@@ -11,10 +11,12 @@ from torch.autograd import forward_ad
 from ..epilogue import IDENTITY, scalar_count
 from ..epilogue.results import expressions_of, has_gradient
 from ..epilogue.text import decode_epilogue, encode_epilogue
-from ..errors import UnsupportedProblem
+from ..errors import KernelNotFound, UnsupportedProblem
+from ..problems import Problem
 from ..problems.gradients import Formula, formulas, need_no_gradient, needs_preactivation, with_rank
+from ..problems.tasks import Forward
 from ..runtime.binding import dtype_name
-from .arguments import applied_epilogue
+from .arguments import applied_epilogue, forward_problem, problem_of, tensor_type
 from .call import Call, options_of, split_scalars
 from .library import FORWARD, INPUT_GRADIENT, LIBRARY, POINTWISE, SUM_TO, WEIGHT_GRADIENT
 
@@ -78,9 +80,13 @@ class _Fused(torch.autograd.Function):
         if not ctx.has_gradient:
             return tuple(run(call))
         keep = call.keep_preactivation or needs_preactivation(epilogue, wanted)
-        results = run(call._replace(keep_preactivation=keep))
+        try:
+            results = run(call._replace(keep_preactivation=keep))
+        except KernelNotFound as error:
+            raise _for_training(error, forward_problem(call)) from None
 
         ctx.epilogue, ctx.options, ctx.wanted = epilogue + IDENTITY * keep, call.options, wanted
+        ctx.fused = call.activation, call.epilogue
         ctx.variables = [_Variable(tuple(results[0].shape), input.dtype)] + [
             None if tensor is None else _Variable(tuple(tensor.shape), tensor.dtype)
             for tensor in (input, weight, bias, residual, *operands)
@@ -101,6 +107,13 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if not ctx.has_gradient:
             raise UnsupportedProblem("this layer was fused with a gate or a norm for inference, and has no gradient")
+        try:
+            return _Fused._gradients(ctx, gradients)
+        except KernelNotFound as error:
+            raise _for_training(error, _saved_problem(ctx)) from None
+
+    @staticmethod
+    def _gradients(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         input, weight, *saved = ctx.saved_tensors
         product, input_type, weight_type, bias, residual, *operands = ctx.variables
         options, scalars = ctx.options, saved[len(gradients) + len(operands) :]
@@ -124,6 +137,26 @@ class _Fused(torch.autograd.Function):
             if for_residual:
                 of_residual = evaluator.sum(of_product, residual)
         return None, None, of_input, of_weight, of_bias, of_residual, *of_operands, *(None,) * len(scalars)
+
+
+def _for_training(error: KernelNotFound, problem: Problem) -> KernelNotFound:
+    """A command for the one task that missed would only lead to the next miss."""
+    return error.miss.error(Forward(problem), training=True)
+
+
+def _saved_problem(ctx: Any) -> Problem:
+    (_, input, weight, bias, residual, *operands), (activation, epilogue) = ctx.variables, ctx.fused
+    return problem_of(
+        input.shape,
+        weight.shape,
+        input.dtype,
+        ctx.options,
+        bias=bias is not None,
+        residual=residual is not None and residual.shape,
+        activation=activation,
+        epilogue=epilogue and decode_epilogue(epilogue),
+        operands=tuple(map(tensor_type, operands)),
+    )
 
 
 def differentiable(call: Call, run: Run) -> list[Tensor]:

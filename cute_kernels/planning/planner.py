@@ -25,11 +25,14 @@ from .simt.depthwise import plan_depthwise
 from .simt.pointwise import finish_product, plan_pointwise
 from .simt.sums import plan_sum
 
+MAX_TENSOR_BYTES = 1 << 40
 
-def rank(task: Task, gpu: Gpu) -> Ranking:
+
+def rank(task: Task, gpu: Gpu, general: bool = False) -> Ranking:
+    """With `general`, only the implicit GEMM's choices: its kernels are the ones that run at any size."""
     only = _only_route(task)
     if only is None and isinstance(task, Product):
-        return Ranking(_ways(contraction_of(task, *_regions(task, None)), gpu))
+        return Ranking((gemm_ways if general else _ways)(contraction_of(task, *_regions(task, None)), gpu))
     return Ranking([OnlyWay(str(only))])
 
 
@@ -90,8 +93,11 @@ def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequenc
 
 def _only_route(task: Task) -> str | None:
     """The route of a task that leaves nothing to choose."""
-    if task.outputs[0].nbytes == 0:
+    written = task.outputs[0].nbytes
+    if written == 0:
         return "empty"
+    if max(written, task.inputs[0].nbytes if task.inputs else 0) > MAX_TENSOR_BYTES:
+        raise UnsupportedProblem("its input or its result is larger than 1 TiB, which no GPU holds")
     if not isinstance(task, Product):
         return "pointwise" if isinstance(task, Pointwise) else "sum"
     if task.macs == 0:

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 from ..architectures import Gpu
 from ..epilogue import Epilogue, scalar_count
+from ..errors import UnsupportedProblem
 from ..layouts.tensor_map import TensorMap
 from ..problems.tensor_type import TensorType, dense_strides
 from ..specs.kernel import KernelSpec
 from ..stored import stored
 from .region import Pointer, Region
+
+MAX_LAUNCHES = 4096  # a tensor with more axes than a kernel's view takes a launch for each index of the others
 
 
 class Placement(NamedTuple):
@@ -100,6 +103,8 @@ class PlanBuilder:
     def launch(
         self, spec: KernelSpec, grid: int, arguments: Any, purpose: str, macs: int = 0, occupied_macs: int = 0
     ) -> None:
+        if len(self._launches) == MAX_LAUNCHES:
+            raise UnsupportedProblem(f"it would take over {MAX_LAUNCHES} launches to {purpose}; merge some of its axes")
         self._launches.append(Launch(spec, grid, tuple(flatten(arguments)), purpose, macs, occupied_macs))
 
     def finish(self, choice: Choice) -> Plan:

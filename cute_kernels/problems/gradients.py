@@ -13,6 +13,7 @@ from ..epilogue import ACCUMULATOR, ACTIVATIONS, IDENTITY, Epilogue, Expr, apply
 from ..epilogue.derivatives import adjoints
 from ..epilogue.results import expressions_of, has_gradient
 from .problem import Problem
+from .sizes import extremes
 from .tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from .tensor_type import TensorType
 
@@ -83,6 +84,23 @@ def training_tasks(problem: Problem) -> tuple[Task, ...]:
     for addend in problem.fusion().operands[: problem.bias + (problem.residual is not False)]:
         tasks += _sum_tasks(problem, problem.dtype, addend)
     return tuple(dict.fromkeys(tasks))
+
+
+def tasks_of_other_sizes(problem: Problem) -> list[Task]:
+    """A pointwise task or a sum for each kernel that only a training step of another size needs.
+
+    At some sizes an operand spans the result, and its gradient is not summed.
+    """
+
+    def kernel(task: Pointwise | Sum) -> tuple[object, ...]:
+        expressions = task.expressions if isinstance(task, Pointwise) else ()
+        return expressions, *(tensor.dtype for tensor in (*task.inputs, *task.outputs))
+
+    def small(layer: Problem) -> dict[tuple[object, ...], Task]:
+        return {kernel(task): task for task in training_tasks(layer) if isinstance(task, Pointwise | Sum)}
+
+    own, others = small(problem), (pair for layer in extremes(problem) for pair in small(layer).items())
+    return [task for key, task in dict(others).items() if key not in own]
 
 
 def with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:

@@ -5,16 +5,31 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from ..errors import KernelNotFound
 from ..problems import ConvProblem, Problem
 from ..problems.gradients import training_tasks
 from ..problems.tasks import Forward, Product, Task
 from ..stored import to_json
 
 
-def build_command(task: Task, arch: str, registry: Path, candidates: int = 1) -> str:
-    more = ["--candidates", str(candidates)] if candidates > 1 else []
-    return precompile_command([*_task_options(task), *more, "--arch", arch], registry)
+class Miss(NamedTuple):
+    diagnosis: str
+    arch: str
+    registry: Path
+
+    def error(self, task: Task, candidates: int = 1, training: bool = False) -> KernelNotFound:
+        """With `training`, its command builds the layer's whole training step, so that no other miss follows."""
+        options = [
+            *_task_options(task),
+            *["--backward"] * training,
+            *["--candidates", str(candidates)] * (candidates > 1),
+        ]
+        command = precompile_command([*options, "--arch", self.arch], self.registry)
+        error = KernelNotFound(f"{self.diagnosis}.\nTo build it, run this where the DSL is installed:\n  {command}")
+        error.miss = self
+        return error
 
 
 def refresh_command(registry: Path) -> str:
@@ -43,7 +58,7 @@ def _quoted(word: str) -> str:
 
 def _task_options(task: Task) -> list[str]:
     """The readable options where they describe the task exactly, or else its JSON."""
-    if isinstance(task, Product) and task.problem.epilogue is None and isinstance(task.problem.residual, bool):
+    if isinstance(task, Product) and _has_options(task.problem):
         if task == Forward(task.problem):
             return [*problem_options(task.problem)]
         if task in training_tasks(task.problem):
@@ -51,9 +66,14 @@ def _task_options(task: Task) -> list[str]:
     return ["--task", json.dumps(to_json(task), separators=(",", ":"))]
 
 
-def problem_options(problem: Problem) -> Iterator[str]:
+def _has_options(problem: Problem) -> bool:
+    return problem.epilogue is None and isinstance(problem.residual, bool) and not problem.is_fed
+
+
+def problem_options(problem: Problem, smallest: tuple[int, ...] = ()) -> Iterator[str]:
     op = ("conv" if isinstance(problem, ConvProblem) else "linear") + "_transpose" * problem.transposed
-    yield from ("--op", op, "--input", _listed(problem.input), "--weight", _listed(problem.weight))
+    input = (low if low == high else f"{low}:{high}" for low, high in zip(smallest or problem.input, problem.input))
+    yield from ("--op", op, "--input", _listed(input), "--weight", _listed(problem.weight))
     if isinstance(problem, ConvProblem):
         yield from _convolution_options(problem)
     if problem.bias:

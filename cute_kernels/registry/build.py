@@ -9,7 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .. import planning
+from ..architectures import Gpu
 from ..errors import UnsupportedProblem
+from ..planning import cover
+from ..planning.ranking import Kernels
+from ..problems.sizes import extremes, landmarks, samples
+from ..problems.tasks import Product, Task
 from ..specs.kernel import Binary, KernelSpec
 from . import compiler, worker
 from .files import State
@@ -40,17 +45,38 @@ Progress = Callable[[int, int], None]  # takes how many kernels are done, and of
 def precompile(
     registry: Registry, requests: Iterable[Request], jobs: int | None = None, progress: Progress | None = None
 ) -> Report:
-    """Records the requests and builds what they lack. Raises OSError if the registry cannot be written."""
+    """Records the requests and builds what they lack, at their own sizes and so as to run at any other.
+
+    Raises OSError if the registry cannot be written.
+    """
     kernels: list[Kernel] = []
-    refused = {}
-    for request in dict.fromkeys(requests):
+    refused, accepted = {}, []
+    for request in sorted(dict.fromkeys(requests), key=lambda request: bool(request.smallest)):
         try:
             kernels += kernels_for(registry, request)
+            if request.smallest:
+                kernels += _added(cover.covering, request.sizes(samples), request, kernels)
         except UnsupportedProblem as error:
             refused[request] = str(error)
         else:
             registry.remember(request)
+            accepted.append(request)
+    kernels = list(dict.fromkeys(kernels))
+    for request in accepted:
+        if isinstance(task := request.task, Product):
+            others = [replace(task, problem=problem) for problem in extremes(task.problem)]
+            kernels += _added(cover.completing, others, request, kernels)
     return replace(build(registry, kernels, jobs, progress), refused=refused)
+
+
+def _added(
+    choose: Callable[[list[Task], Gpu, Kernels], list[KernelSpec]],
+    tasks: list[Task],
+    request: Request,
+    kernels: list[Kernel],
+) -> list[Kernel]:
+    built = frozenset(spec for spec, arch in kernels if arch == request.arch)
+    return [Kernel(spec, request.arch) for spec in choose(tasks, request.gpu, built)]
 
 
 def recorded_requests(registry: Registry) -> list[Request]:
@@ -59,12 +85,17 @@ def recorded_requests(registry: Registry) -> list[Request]:
 
 
 def kernels_for(registry: Registry, request: Request) -> list[Kernel]:
-    """Those of the best choices and the tuned one, and the copies that an unexpected memory layout would add."""
-    task, gpu = request.task, request.gpu
-    choices = planning.tuning_candidates(task, gpu, request.candidates)
-    if tuned := registry.tuned(task, gpu):
-        choices.append(tuned.choice)
-    specs = [spec for choice in choices for spec in planning.plan(task, gpu, choice).kernels]
+    """Those of the best choices and the tuned one, and the copies that an unexpected memory layout would add.
+
+    A range has these at its landmarks, but the best only if it is to be tuned: `precompile` covers it with fewer.
+    """
+    gpu, specs = request.gpu, []
+    for task in request.sizes(landmarks):
+        covered = request.smallest and request.candidates == 1
+        choices = [] if covered else planning.tuning_candidates(task, gpu, request.candidates)
+        if tuned := registry.tuned(task, gpu):
+            choices.append(tuned.choice)
+        specs += [spec for choice in choices for spec in planning.plan(task, gpu, choice).kernels]
     for dtype in dict.fromkeys(tensor.dtype for tensor in (*task.inputs, *task.outputs)):
         specs.extend(planning.copy_kernels(dtype))
     return [Kernel(spec, request.arch) for spec in specs]

@@ -3,14 +3,14 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..specs.kernel import Binary, KernelSpec
-from ..stored import to_json
+from ..stored import from_json, to_json
 from . import files
 from .files import State, Unusable
 from .sources import source_digest
@@ -54,11 +54,9 @@ class Entries:
         """A quick test that reads no file."""
         return os.path.isdir(self.folder(spec, arch))
 
-    def sieve(self, arch: str) -> Callable[[KernelSpec], bool]:
-        """`may_hold` for many specs. It rules most out by name, since the digest of a large epilogue is slow."""
-        suffix = source_digest()[:_DIGITS]
-        names = {folder.name.rsplit("-", 2)[0] for folder in self._folders(arch) if folder.name.endswith(suffix)}
-        return lambda spec: _readable(spec.name) in names and self.may_hold(spec, arch)
+    def current(self, arch: str) -> list[str]:
+        """The names of the folders that were built from these sources."""
+        return [folder.name for folder in self._folders(arch) if folder.name.endswith(source_digest()[:_DIGITS])]
 
     def load(self, spec: KernelSpec, arch: str) -> Binary:
         """Raises Unusable unless the entry is whole and is this very kernel."""
@@ -114,6 +112,17 @@ class Entries:
 
     def _folders(self, arch: str = "sm_*", stem: str = f"*-{_ANY_DIGEST}") -> list[Path]:
         return files.matching(self.root, f"kernels/{arch}/{stem}-{_ANY_DIGEST}")
+
+
+def spec_in(folder: Path) -> KernelSpec:
+    """Reads only the description. Raises Unusable."""
+    path = folder / "kernel.json"
+    fields = files.read_document(path)
+    with files.expecting(path, "a kernel's description"):
+        spec = from_json(fields["spec"])
+        if not folder.name.startswith(_stem_of(spec)):
+            raise Unusable(State.DAMAGED, "damaged: it holds another kernel")
+        return spec
 
 
 @functools.lru_cache(maxsize=8192)

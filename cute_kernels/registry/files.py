@@ -7,15 +7,16 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no ranges, and its specs named neither a mainloop nor each result's type
 _STAGING = "staging"
 _ABANDONED_AFTER_SECONDS = 600  # a live writer needs milliseconds
+_CLOCK_TICK_NS = 50_000_000  # above that of local file systems
 
 
 class State(StrEnum):
@@ -75,6 +76,17 @@ def expecting(path: Path, kind: str) -> Iterator[None]:
 def matching(folder: Path, pattern: str) -> list[Path]:
     """Unlike Path.glob, never raises and skips hidden files, such as the `._*` that macOS adds to a copy."""
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
+
+
+def version(folder: str) -> Hashable:
+    """Differs once an entry of the folder has come, gone or been replaced."""
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return 0
+    if 0 <= time.time_ns() - status.st_mtime_ns < _CLOCK_TICK_NS:  # another change could get the same time
+        return object()
+    return status.st_ino, status.st_mtime_ns, status.st_nlink
 
 
 def read_bytes(path: Path) -> bytes:

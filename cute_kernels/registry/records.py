@@ -1,14 +1,16 @@
 """What a registry was built for, and what tuning chose: one small file for each task and GPU, replaced atomically."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..architectures import Gpu
 from ..planning.plans import Choice
-from ..problems.tasks import Task
+from ..problems import Problem
+from ..problems.tasks import Product, Task
 from ..stored import from_json, stored, to_json
 from . import files
 from .files import State, Unusable
@@ -16,6 +18,7 @@ from .files import State, Unusable
 _DIGITS = 32
 
 _held: dict[Path, Any] = {}  # records, by the paths that they could not be written to
+_changes: Counter[str] = Counter()  # that this process made, by folder
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,25 @@ class _Record:
         return Gpu.named(self.arch, self.sm_count)
 
 
-@stored("request")
+@stored("request", added=("smallest",))
 @dataclass(frozen=True)
 class Request(_Record):
     """A task whose kernels were asked for."""
 
     candidates: int = 1  # how many of its best choices
+    smallest: tuple[int, ...] = ()  # the shape of the smallest input, if the task is the largest of a range
+
+    def sizes(self, choose: Callable[[Problem, tuple[int, ...]], list[Problem]]) -> list[Task]:
+        """The task at the sizes that `choose` takes from its range."""
+        if not self.smallest or not isinstance(self.task, Product):
+            return [self.task]
+        return [replace(self.task, problem=problem) for problem in choose(self.task.problem, self.smallest)]
+
+    def joined(self, other: "Request") -> "Request":
+        """One that asks for all that two of the same task do."""
+        both = self.smallest and other.smallest
+        smallest = tuple(map(min, self.smallest, other.smallest)) if both else self.smallest or other.smallest
+        return replace(self, candidates=max(self.candidates, other.candidates), smallest=smallest)
 
 
 @stored("tuned")
@@ -54,8 +70,21 @@ R = TypeVar("R", bound=_Record)
 class Records(Generic[R]):
     def __init__(self, root: Path, folder: str, kind: type[R]) -> None:
         self._root, self._folder, self._kind = root, root / folder, kind
+        self._name = str(self._folder)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Records) and self._name == other._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def version(self) -> Hashable:
+        """Differs once the records have changed."""
+        return files.version(self._name), _changes[self._name]
 
     def get(self, task: Task, gpu: Gpu) -> R | None:
+        if not _held and not os.path.exists(self._name):  # spares the digest
+            return None
         path = self._path(task, gpu)
         found = _held.get(path) or (self._read(path) if os.path.exists(path) else None)
         return None if isinstance(found, Unusable) else found
@@ -72,10 +101,16 @@ class Records(Generic[R]):
                 self._folder.mkdir(exist_ok=True)
                 (private / path.name).replace(path)
         _held.pop(path, None)
+        _changes[self._name] += 1
 
     def hold(self, record: R) -> None:
         """Has `get` find a record that `put` could not write, for as long as this process lives."""
         _held[self._path(record.task, record.gpu)] = record
+        _changes[self._name] += 1
+
+    def with_held(self) -> list[R]:
+        every = dict(self.scan()) | {path: held for path, held in _held.copy().items() if path.parent == self._folder}
+        return [found for found in every.values() if not isinstance(found, Unusable)]
 
     def scan(self) -> Iterator[tuple[Path, R | Unusable]]:
         for path in files.matching(self._folder, "[0-9a-f]" * _DIGITS + ".json"):

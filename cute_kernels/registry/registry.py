@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +11,15 @@ from .. import planning
 from ..architectures import DEFAULT_ARCHITECTURE, Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..planning.plans import Choice, Launch, Placement, Plan
+from ..planning.ranking import MARGIN, Kernels, Ranking
 from ..problems import Problem
 from ..problems.tasks import Forward, Task
 from ..specs.kernel import Binary, KernelSpec
-from . import advice, compiler
+from . import advice, compiler, neighbours
 from .entries import Entries
 from .files import Unusable
 from .records import Records, Request, Tuned
+from .stock import stock_of
 
 Resolved = tuple[Plan, dict[KernelSpec, Binary]]
 Placements = Sequence[Placement] | None
@@ -30,8 +33,8 @@ class Lookup:
 
     found: bool
     plan: Plan | None  # the one that would run; after a miss, the one to build; None if the problem is unsupported
-    reason: str = ""  # why it was not found, or why a plan other than the preferred one stands in
-    tuned: Tuned | None = None  # if the plan is the tuned one
+    reason: str = ""  # why it was not found, or why a plan that is not near the best stands in
+    tuned: Tuned | None = None  # if the plan is the tuned one, of this size or of a neighbouring one
 
     def __bool__(self) -> bool:
         return self.found
@@ -53,7 +56,10 @@ class Registry:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, jit: bool | None = None) -> None:
         self.path = _located(Path(path or _default_path()))
-        self.jit = _default_jit() if jit is None else jit
+        self.jit = _is_on("CUTE_KERNELS_JIT") if jit is None else jit
+        self.reuse = _is_on(
+            "CUTE_KERNELS_REUSE"
+        )  # whether a kernel that is here spares compiling a slightly better one
         self.entries = Entries(self.path)
         self.requests = Records(self.path, "requests", Request)
         self.tunings = Records(self.path, "tuned", Tuned)
@@ -77,16 +83,16 @@ class Registry:
         """What would run with compilation off. Never compiles, and never writes."""
         task = Forward(problem) if isinstance(problem, Problem) else problem
         gpu = Gpu.named(arch, sm_count)
-        tuned = self.tuned(task, gpu)
         try:
-            preferred = planning.plan(task, gpu, tuned.choice if tuned else None)
+            ranking = planning.rank(task, gpu)
+            preferred, tuned = self._preferred(task, gpu, ranking)
         except UnsupportedProblem as error:
             return Lookup(False, None, f"unsupported: {error}")
-        reason = self._faults(preferred, gpu)
-        if not reason:
+        if self._is_complete(preferred, gpu):
             return Lookup(True, preferred, tuned=tuned)
-        if present := next(self._present(task, gpu), None):
-            return Lookup(True, present[0], f"stands in for the preferred plan: {reason}")
+        reason = self._faults(preferred, gpu)
+        if present := next(self._present(task, gpu, ranking), None):
+            return Lookup(True, present, f"stands in for the preferred plan: {reason}")
         return Lookup(False, preferred, reason)
 
     def tuned(self, task: Task, gpu: Gpu) -> Tuned | None:
@@ -100,54 +106,85 @@ class Registry:
         return tuned
 
     def resolve(self, task: Task, gpu: Gpu, placements: Placements = None, choice: Choice | None = None) -> Resolved:
-        """The tuned or else the best plan, compiled if need be; failing that, the best whose kernels are here.
+        """The preferred plan, compiled if need be; failing that, the best whose kernels are here.
 
         With `choice`, that plan or none.
         """
-        tuned = None if choice else self.tuned(task, gpu)
-        plan = planning.plan(task, gpu, tuned.choice if tuned else choice, placements)
+        if choice:
+            plan = planning.plan(task, gpu, choice, placements)
+        else:
+            ranking, stock = planning.rank(task, gpu), stock_of(self.path, gpu.arch.name)
+            question = hash((type(task), task, gpu.sm_count, self.jit))
+            plan, _ = self._preferred(task, gpu, ranking, placements, stock.decision(question))
+            if not self._is_complete(plan, gpu) and not self._can_compile():
+                plan = next(self._present(task, gpu, ranking, placements), plan)
         binaries = self._load(plan, gpu)
-        missing = [spec for spec in plan.kernels if spec not in binaries]
-        if not missing:
-            return plan, binaries
-        if self.jit and compiler.is_installed():
-            return plan, binaries | self._compile(missing, task, gpu)
-        if choice is None and (present := next(self._present(task, gpu, placements), None)):
-            return present
-        obstacle = compiler.MISSING if self.jit else "compilation is off"
-        command = advice.build_command(task, gpu.arch.name, self.path, _candidates_to_reach(choice, task, gpu))
-        raise KernelNotFound(
-            f"a kernel for {gpu.arch.name} is needed, and {obstacle}: {self._faults(plan, gpu)}"
-            f"{self._refresh_advice(gpu)}.\nTo build it, run this where the DSL is installed:\n  {command}"
-        )
+        if missing := [spec for spec in plan.kernels if spec not in binaries]:
+            if not self._can_compile():
+                raise self._miss(task, gpu, plan, choice)
+            binaries |= self._compile(missing, task, gpu)
+        if not choice and self.reuse:
+            stock.decide(question, plan.choice)
+        return plan, binaries
 
     def candidates(self, task: Task, gpu: Gpu, count: int) -> list[Choice]:
         """The choices to time. With compilation off, the best that are here stand in for any that are not."""
         wanted = planning.tuning_candidates(task, gpu, count)
-        if self.jit and compiler.is_installed():
+        if self._can_compile():
             return wanted
-        present = [plan.choice for plan, _ in self._present(task, gpu)]
-        return sorted(present, key=lambda choice: choice not in wanted)[:count]
+        present = [plan.choice for plan in self._present(task, gpu, planning.rank(task, gpu))]
+        return sorted(present, key=lambda choice: wanted.index(choice) if choice in wanted else count)[:count]
 
     def remember(self, request: Request) -> None:
-        """Records a request for `precompile --refresh`. One for more candidates stays."""
+        """Records a request for `precompile --refresh`, without forgetting what an earlier one asked for."""
         earlier = self.requests.get(request.task, request.gpu)
-        if earlier is None or earlier.candidates < request.candidates:
-            self.requests.put(request)
+        if (joined := earlier.joined(request) if earlier else request) != earlier:
+            self.requests.put(joined)
 
     def unusable_records(self) -> dict[Path, Unusable]:
         records = (*self.requests.scan(), *self.tunings.scan())
         return {path: found for path, found in records if isinstance(found, Unusable)}
 
+    def _preferred(
+        self, task: Task, gpu: Gpu, ranking: Ranking, placements: Placements = None, earlier: Choice | None = None
+    ) -> tuple[Plan, Tuned | None]:
+        """The plan to run if anything can be compiled, and the tuning that it comes from."""
+        for tuned in neighbours.nearest(self.tunings, task, gpu):
+            own = tuned.task == task
+            if choice := tuned.choice if own else self.reuse and neighbours.borrowed(tuned, ranking):
+                with suppress(ValueError, UnsupportedProblem):
+                    plan = planning.plan(task, gpu, choice, placements)
+                    if own or self._is_complete(plan, gpu):
+                        return plan, tuned
+        if self.reuse and earlier:
+            with suppress(ValueError):  # two tasks may share a hash
+                return planning.plan(task, gpu, earlier, placements), None
+        incomplete = None  # it lacks only small kernels, such as a copy
+        for choice in _near_best(ranking, stock_of(self.path, gpu.arch.name).kernels()) if self.reuse else ():
+            plan = planning.plan(task, gpu, choice, placements)
+            if self._is_complete(plan, gpu):
+                return plan, None
+            incomplete = incomplete or plan
+        return incomplete or planning.plan(task, gpu, ranking.best.choice, placements), None
+
+    def _present(self, task: Task, gpu: Gpu, ranking: Ranking, placements: Placements = None) -> Iterator[Plan]:
+        """The plans whose kernels are all here, best first."""
+        for _, choice in ranking.among(stock_of(self.path, gpu.arch.name).kernels()):
+            with suppress(UnsupportedProblem):
+                plan = planning.plan(task, gpu, choice, placements)
+                if self._is_complete(plan, gpu):
+                    yield plan
+
+    def _is_complete(self, plan: Plan, gpu: Gpu) -> bool:
+        return all(map(stock_of(self.path, gpu.arch.name).binary, plan.kernels))
+
     def _load(self, plan: Plan, gpu: Gpu) -> dict[KernelSpec, Binary]:
         """Those of the plan's kernels that are here."""
-        binaries = {}
-        for spec in plan.kernels:
-            try:
-                binaries[spec] = self.entries.load(spec, gpu.arch.name)
-            except Unusable:
-                continue
-        return binaries
+        stock = stock_of(self.path, gpu.arch.name)
+        return {spec: binary for spec in plan.kernels if (binary := stock.binary(spec))}
+
+    def _can_compile(self) -> bool:
+        return self.jit and compiler.is_installed()
 
     def _compile(self, specs: list[KernelSpec], task: Task, gpu: Gpu) -> dict[KernelSpec, Binary]:
         binaries = {spec: compiler.compile_binary(spec, gpu.arch.name) for spec in specs}
@@ -162,15 +199,11 @@ class Registry:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return binaries
 
-    def _present(self, task: Task, gpu: Gpu, placements: Placements = None) -> Iterator[Resolved]:
-        """The plans whose kernels are all here, best first."""
-        may_hold = self.entries.sieve(gpu.arch.name)
-        for choice in planning.choices(task, gpu):
-            if choice.kernel is None or may_hold(choice.kernel):
-                plan = planning.plan(task, gpu, choice, placements)
-                binaries = self._load(plan, gpu)
-                if len(binaries) == len(plan.kernels):
-                    yield plan, binaries
+    def _miss(self, task: Task, gpu: Gpu, plan: Plan, choice: Choice | None) -> KernelNotFound:
+        obstacle = compiler.MISSING if self.jit else "compilation is off"
+        diagnosis = f"a kernel for {gpu.arch.name} is needed, and {obstacle}: {self._faults(plan, gpu)}"
+        miss = advice.Miss(diagnosis + self._refresh_advice(gpu), gpu.arch.name, self.path)
+        return miss.error(task, _candidates_to_reach(choice, task, gpu))
 
     def _faults(self, plan: Plan, gpu: Gpu) -> str:
         faults = {spec: self.entries.fault(spec, gpu.arch.name) for spec in plan.kernels}
@@ -180,6 +213,17 @@ class Registry:
         if not self.entries.has_stale(gpu.arch.name):
             return ""
         return f". The registry has stale entries, which `{advice.refresh_command(self.path)}` rebuilds"
+
+
+def _near_best(ranking: Ranking, kernels: Kernels) -> Iterator[Choice]:
+    """The best choice if its kernel is among these, then the others that are within the margin."""
+    best = ranking.best
+    if best.choice.kernel in kernels:
+        yield best.choice
+    for seconds, choice in ranking.among(kernels):
+        if seconds > MARGIN * best.seconds:
+            return
+        yield choice
 
 
 def _candidates_to_reach(choice: Choice | None, task: Task, gpu: Gpu) -> int:
@@ -201,5 +245,5 @@ def _default_path() -> str:
     return os.environ.get("CUTE_KERNELS_REGISTRY") or os.path.join(cache, "cute-kernels")
 
 
-def _default_jit() -> bool:
-    return os.environ.get("CUTE_KERNELS_JIT", "").strip().lower() not in ("0", "false", "no", "off")
+def _is_on(switch: str) -> bool:
+    return os.environ.get(switch, "").strip().lower() not in ("0", "false", "no", "off")

@@ -13,30 +13,50 @@ from ..problems.tasks import Task
 from .active import active_driver
 from .binding import bind
 
-CAPACITY = 4096
+CAPACITY = 4096  # of each generation
 
-_plans: dict[Hashable, Any] = {}
+
+class _Recent(dict[Hashable, Any]):
+    """What was used since the generations last turned. A hit here is one dict lookup, with no bookkeeping."""
+
+    def __missing__(self, key: Hashable) -> Any:
+        with _writing:
+            value = _older.pop(key, None)
+            if value is not None:
+                _keep(key, value)
+            return value
+
+
+_recent = _Recent()
+_older: dict[Hashable, Any] = {}
 _writing = threading.Lock()
 
 # The dict behind os.environ, whose own `get` would be a tenth of a warm call.
 _environment = vars(os.environ)["_data"].get
-_SWITCHES = (b"CUTE_KERNELS_REGISTRY", b"CUTE_KERNELS_JIT", b"CUTE_KERNELS_PDL")
+_SWITCHES = (b"CUTE_KERNELS_REGISTRY", b"CUTE_KERNELS_JIT", b"CUTE_KERNELS_PDL", b"CUTE_KERNELS_REUSE")
 
-recall = _plans.get  # one dict lookup is atomic, so readers take no lock
+recall = _recent.__getitem__  # None for an unknown key. It is atomic, so a hit takes no lock
 
 
 def remember(key: Hashable, value: Any) -> None:
-    """When the cache is full, the oldest entry goes."""
     with _writing:
-        _plans[key] = value
-        if len(_plans) > CAPACITY:
-            del _plans[next(iter(_plans))]
+        _keep(key, value)
+
+
+def _keep(key: Hashable, value: Any) -> None:
+    """When the recent generation is full, what was not used during all of it goes."""
+    if len(_recent) >= CAPACITY:
+        _older.clear()
+        _older.update(_recent)
+        _recent.clear()
+    _recent[key] = value
 
 
 def forget_plans() -> None:
     """Makes the next calls ask the registry again, as they should after tuning."""
     with _writing:
-        _plans.clear()
+        _recent.clear()
+        _older.clear()
 
 
 def plan_key(what: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..epilogue import ACTIVATIONS
 from ..problems import MEMORY_FORMATS, ConvProblem, LinearProblem, Problem
+from ..problems.sizes import Shape, resized
 from ..problems.tensor_type import TensorType
 from .expressions import epilogue_from_json, epilogue_to_json
 from .fields import dtype_named, fields_of, is_whole, one_of
+from .ranges import Given, largest_of, shapes_between, smallest_input
 
 DEFAULT_DTYPE = "bfloat16"
 OPS = ("conv", "conv_transpose", "linear", "linear_transpose")
@@ -23,6 +25,7 @@ _MAX_ELEMENTS = 2**48  # beyond any address space, so surely a slip of the keybo
 class Layer:
     problem: Problem
     count: int = 1  # how often one pass of the model runs it
+    smallest: Shape = ()  # the shape of the smallest input, if `problem` is the largest of a range
 
 
 def op_of(problem: Problem) -> str:
@@ -38,7 +41,9 @@ def layer_from_json(data: Any, dtype: str | None = None) -> Layer:
         raise ValueError(f"count must be a whole number from 1 to 2^48, not {reprlib.repr(count)}")
     memory_format = one_of("memory_format", fields.pop("memory_format", "channels_last"), MEMORY_FORMATS)
     fields["dtype"] = dtype_named(fields.get("dtype", dtype or DEFAULT_DTYPE))
-    fields.update(_fusion_from_json(fields))
+    given: Given = {}
+    fields |= {name: largest_of(name, fields[name], given) for name in ("input", "residual") if name in fields}
+    fields.update(_fusion_from_json(fields, given))
 
     problem: Problem
     if op.startswith("linear"):
@@ -50,12 +55,13 @@ def layer_from_json(data: Any, dtype: str | None = None) -> Layer:
     for name, shape in (("input", problem.input), ("weight", problem.weight), ("the result", problem.product)):
         if prod(extent or 1 for extent in shape) > _MAX_ELEMENTS:
             raise ValueError(f"{name} of shape {reprlib.repr(list(shape))} has more than 2^48 elements")
-    return Layer(problem, count)
+    return Layer(problem, count, smallest_input(problem, given))
 
 
 def layer_to_json(layer: Layer) -> dict[str, Any]:
     problem = layer.problem
-    fields: dict[str, Any] = {"op": op_of(problem), "input": problem.input, "weight": problem.weight}
+    shapes = shapes_between(resized(problem, layer.smallest) if layer.smallest else problem, problem)
+    fields: dict[str, Any] = {"op": op_of(problem), "input": shapes["input"], "weight": problem.weight}
     if isinstance(problem, ConvProblem):
         padding = [before if before == after else [before, after] for before, after in problem.padding]
         fields |= {"stride": problem.stride, "padding": padding, "dilation": problem.dilation, "groups": problem.groups}
@@ -64,22 +70,26 @@ def layer_to_json(layer: Layer) -> dict[str, Any]:
         fields["memory_format"] = problem.memory_format
         if problem.prologue is not None:
             fields["prologue"] = epilogue_to_json((problem.prologue,))
-            fields["prologue_operands"] = [{"shape": tensor.shape} for tensor in problem.prologue_operands]
+            fields["prologue_operands"] = [
+                {"shape": shapes[f"prologue_operands, x{i}"]} for i in range(len(problem.prologue_operands))
+            ]
         if problem.cat_at:
             fields["cat_at"] = problem.cat_at
     fields |= {"dtype": problem.dtype, "bias": problem.bias}
     if problem.residual is not False:
-        fields["residual"] = problem.residual
+        fields["residual"] = problem.residual is True or shapes["residual"]
     if problem.activation:
         fields["activation"] = problem.activation
     if problem.epilogue:
         fields["epilogue"] = epilogue_to_json(problem.epilogue)
     if problem.operands:
-        fields["operands"] = [{"shape": tensor.shape, "dtype": tensor.dtype} for tensor in problem.operands]
+        fields["operands"] = [
+            {"shape": shapes[f"operands, x{i}"], "dtype": each.dtype} for i, each in enumerate(problem.operands)
+        ]
     return {**fields, "count": layer.count}
 
 
-def _fusion_from_json(fields: dict[str, Any]) -> dict[str, Any]:
+def _fusion_from_json(fields: dict[str, Any], given: Given) -> dict[str, Any]:
     fusion: dict[str, Any] = {}
     if not isinstance(fields.get("residual", False), bool | list):
         raise ValueError(f"residual must be true, false or a shape, not {reprlib.repr(fields['residual'])}")
@@ -94,16 +104,17 @@ def _fusion_from_json(fields: dict[str, Any]) -> dict[str, Any]:
         if name in fields:
             if not isinstance(fields[name], list):
                 raise ValueError(f"{name} must be a list, not {reprlib.repr(fields[name])}")
-            fusion[name] = [_operand(name, *item, dtype) for item in enumerate(fields[name])]
+            fusion[name] = [_operand(f"{name}, x{i}", each, dtype, given) for i, each in enumerate(fields[name])]
     return fusion
 
 
-def _operand(field: str, position: int, data: Any, dtype: str) -> TensorType:
+def _operand(field: str, data: Any, dtype: str, given: Given) -> TensorType:
     try:
         fields = fields_of(data, ("shape", "dtype"), ("shape",))
-        shape = fields["shape"]
-        if not isinstance(shape, list) or not all(is_whole(extent) and extent >= 0 for extent in shape):
-            raise ValueError(f"shape must be a list of whole numbers, not {reprlib.repr(shape)}")
-        return TensorType(tuple(shape), dtype_named(fields.get("dtype", dtype)))
+        dtype = dtype_named(fields.get("dtype", dtype))
     except ValueError as error:
-        raise ValueError(f"{field}, x{position}: {error}") from error
+        raise ValueError(f"{field}: {error}") from error
+    shape = largest_of(field, fields["shape"], given)
+    if not isinstance(shape, list) or not all(is_whole(extent) and extent >= 0 for extent in shape):
+        raise ValueError(f"{field}: shape must be a list of whole numbers, not {reprlib.repr(shape)}")
+    return TensorType(tuple(shape), dtype)

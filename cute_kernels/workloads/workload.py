@@ -4,9 +4,11 @@ import json
 import os
 import textwrap
 import uuid
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
+from ..problems.sizes import joined, sizeless
 from .fields import dtype_named, fields_of, fold, parse
 from .layers import Layer, layer_from_json, layer_to_json
 
@@ -28,10 +30,14 @@ class Workload:
     def __repr__(self) -> str:
         return f"Workload({self.layers!r})"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for `cute-kernels precompile`, one layer to a line. A failure leaves an earlier file whole."""
+    def save(self, path: str | os.PathLike[str], *, ranges: bool = False) -> None:
+        """Writes a file for `cute-kernels precompile`, one layer to a line. A failure leaves an earlier file whole.
+
+        With `ranges`, layers that differ only in size become one, over the range that holds them all.
+        """
+        written = _as_ranges(self.layers) if ranges else self.layers
         source = f'  "source": {json.dumps(self.source)},\n' if self.source else ""
-        layers = ",\n".join(f"    {json.dumps(layer_to_json(layer))}" for layer in self.layers)
+        layers = ",\n".join(f"    {json.dumps(layer_to_json(layer))}" for layer in written)
         target = Path(path).resolve()
         private = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
         try:
@@ -39,6 +45,23 @@ class Workload:
             private.replace(target)
         finally:
             private.unlink(missing_ok=True)
+
+
+def _as_ranges(layers: Iterable[Layer]) -> list[Layer]:
+    merged: list[Layer] = []
+    places: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for layer in layers:
+        alike = places[sizeless(layer.problem)]
+        for place in alike:
+            other = merged[place]
+            if problem := joined(other.problem, layer.problem):
+                smallest = tuple(map(min, *(each.smallest or each.problem.input for each in (other, layer))))
+                merged[place] = Layer(problem, max(other.count, layer.count), smallest * (smallest != problem.input))
+                break
+        else:
+            alike.append(len(merged))
+            merged.append(layer)
+    return merged
 
 
 def built_in_names() -> list[str]:

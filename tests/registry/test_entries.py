@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels import planning
-from cute_kernels.registry import entries, files
+from cute_kernels.registry import files
 from cute_kernels.registry.files import State, Unusable
 
 from .support import ARCH, edit_json, fill_the_disk, gemm_spec, snapshot, stand_in_binary, start_python, upgrade
@@ -36,7 +36,7 @@ def test_an_entry_is_three_plain_files(registry, spec, folder):
     assert sorted(path.name for path in folder.iterdir()) == ["kernel.cubin", "kernel.json", "kernel.ptx"]
     assert (folder / "kernel.cubin").read_bytes() == binary.cubin
     description = json.loads((folder / "kernel.json").read_text())
-    assert (description["format"], description["shared_bytes"]) == (1, spec.shared_bytes)
+    assert (description["format"], description["shared_bytes"]) == (2, spec.shared_bytes)
     assert registry.entries.fault(spec, "sm_120a").state is State.MISSING
 
 
@@ -46,13 +46,6 @@ def test_an_entry_records_its_toolkit_and_one_that_does_not_still_loads(registry
     del fields["toolkit"]
     (folder / "kernel.json").write_bytes(files.encode_document(fields))
     assert registry.entries.load(spec, ARCH) == replace(stand_in_binary(spec, ARCH), toolkit="")
-
-
-def test_the_sieve_digests_only_specs_whose_name_is_present(registry, spec, folder, monkeypatch):
-    digested, stem_of = [], entries._stem_of
-    monkeypatch.setattr(entries, "_stem_of", lambda spec: digested.append(spec) or stem_of(spec))
-    specs = [*planning.copy_kernels("bfloat16"), spec]
-    assert list(filter(registry.entries.sieve(ARCH), specs)) == digested == [spec]
 
 
 def test_other_users_can_read_an_entry(registry, spec):

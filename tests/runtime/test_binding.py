@@ -187,12 +187,16 @@ def test_the_cache_tells_apart_all_that_a_plan_depends_on(driver, monkeypatch):
     assert plans_anew([input, weight])
 
 
-def test_the_cache_is_bounded():
+def test_the_cache_is_bounded_and_keeps_what_is_in_use():
     forget_plans()
-    for key in range(cache.CAPACITY + 1):
+    cache.remember("in use", True)
+    for key in range(3 * cache.CAPACITY):
         cache.remember(key, True)
-    assert (cache.recall(0), cache.recall(1)) == (None, True)
+        assert key % 1000 or cache.recall("in use")
+    assert (cache.recall(0), cache.recall(2 * cache.CAPACITY)) == (None, True)
+    assert len(cache._recent) + len(cache._older) <= 2 * cache.CAPACITY
     forget_plans()
+    assert cache.recall("in use") is cache.recall(2 * cache.CAPACITY + 1) is None
 
 
 @pytest.mark.parametrize("stray", [-2, 16])

@@ -1,0 +1,122 @@
+"""One layer at other batch and image sizes. A range is its largest problem, and the shape of its smallest input."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import fields, replace
+from itertools import product
+from math import ceil, log2, prod
+from typing import Any, TypeVar
+
+from ..layouts.arithmetic import ceil_div
+from .problem import ConvProblem, Problem
+from .tensor_type import TensorType
+
+P = TypeVar("P", bound=Problem)
+Shape = tuple[int, ...]
+
+SAMPLES = 1024  # of a range; from 1 to 8,192 rows, neighbours are then less than one tile apart
+_SIZED_FIELDS = ("input", "residual", "operands", "prologue_operands", "memory_format")
+
+
+def resized(problem: P, input: Sequence[int], units_follow: bool = False) -> P:
+    """Operands keep the result's extent wherever they had it. Where that was 1, they may just as well broadcast."""
+    bare = replace(problem.bare(), input=tuple(input))
+    before, after = problem.output, bare.product
+
+    def follow(shape: Shape) -> Shape:
+        return tuple(
+            after[axis] if axis != problem.channel_axis and own == before[axis] and (own != 1 or units_follow) else own
+            for axis, own in enumerate(shape, len(before) - len(shape))
+        )
+
+    residual = before if problem.residual is True else problem.residual
+    fed: dict[str, Any] = {}
+    if isinstance(problem, ConvProblem) and problem.prologue_operands:
+        per_sample = (
+            each.shape[0] == before[0] and (before[0] != 1 or units_follow) for each in problem.prologue_operands
+        )
+        shapes = ((input[0] if follows else 1, input[1]) for follows in per_sample)
+        fed["prologue_operands"] = tuple(TensorType(shape, "float32") for shape in shapes)
+    return replace(
+        problem,
+        **fed,
+        input=bare.input,
+        residual=residual is not False and follow(residual),
+        operands=tuple(TensorType(follow(each.shape), each.dtype) for each in problem.operands),
+    )
+
+
+def sizeless(problem: Problem) -> Hashable:
+    """Equal for one layer at any two sizes. It leaves out the memory format, which some sizes cannot show."""
+    kept = (getattr(problem, field.name) for field in fields(problem) if field.name not in _SIZED_FIELDS)
+    return type(problem), len(problem.input), problem.residual is False, *kept
+
+
+def joined(one: P, other: P) -> P | None:
+    """The smallest problem that `resized` turns into both, if they are one layer."""
+    if sizeless(one) != sizeless(other) or 0 in (*one.input, *other.input):
+        return None
+    input = tuple(map(max, one.input, other.input))
+    guesses = (resized(each, input, follow) for follow in (False, True) for each in (one, other))
+    return next((both for both in guesses if all(resized(both, each.input) == each for each in (one, other))), None)
+
+
+def landmarks(problem: P, smallest: Shape) -> list[P]:
+    """Sizes from the largest down to the smallest, each about half the last. Without a range, the problem itself."""
+    if not smallest:
+        return [problem]
+    steps = max(ceil(log2(prod(high / low for low, high in zip(smallest, problem.input) if low != high))), 1)
+    inputs = (_between(smallest, problem.input, [step / steps] * len(smallest)) for step in range(steps, -1, -1))
+    return [resized(problem, input) for input in dict.fromkeys(inputs)]
+
+
+def samples(problem: P, smallest: Shape) -> list[P]:
+    """Every size of a small range. Of a larger one, its landmarks and sizes spread evenly on a logarithmic scale."""
+    spans = [range(low, high + 1) for low, high in zip(smallest or problem.input, problem.input)]
+    if prod(map(len, spans)) <= SAMPLES:
+        return [resized(problem, input) for input in product(*spans)]
+    primes = iter(number for number in range(2, 1000) if all(number % factor for factor in range(2, number)))
+    bases = [next(primes) if len(span) > 1 else 2 for span in spans]
+    spread = ([_radical_inverse(index, base) for base in bases] for index in range(SAMPLES))  # Halton's sequence
+    inputs = {_between(smallest, problem.input, fractions) for fractions in spread}
+    return [resized(problem, input) for input in sorted(inputs | {each.input for each in landmarks(problem, smallest)})]
+
+
+def extremes(problem: P) -> list[P]:
+    """The sizes at which a layer may need another kind of kernel: each axis at its shortest, or well above that."""
+    layers = (resized(problem, input, follow) for input in _extreme_inputs(problem) for follow in (True, False))
+    return list(dict.fromkeys(layers))
+
+
+def _extreme_inputs(problem: Problem) -> Iterator[Shape]:
+    if not isinstance(problem, ConvProblem):
+        yield (*(max(extent, 2) for extent in problem.input[:-1]), problem.input[-1])
+        yield (*(1 for _ in problem.input[:-1]), problem.input[-1])
+        return
+    batch, channels, *extents = problem.input
+    shortest = _shortest_extents(problem)
+    long = [max(extent, least + 2 * stride) for extent, least, stride in zip(extents, shortest, problem.stride)]
+    for spatial in product(*zip(long, shortest)):
+        yield (max(batch, 2), channels, *spatial)
+    yield (1, channels, *shortest)
+    # TMA's corners depend on how many pixels the last window leaves over: none, or the most.
+    for spare in (1, 0):
+        per_axis = zip(long, shortest, problem.stride)
+        spatial = tuple(extent - (extent - least) % stride + spare * (stride - 1) for extent, least, stride in per_axis)
+        yield (max(batch, 2), channels, *spatial)
+
+
+def _shortest_extents(problem: ConvProblem) -> list[int]:
+    if problem.transposed:
+        return [max(axis.outputs + ceil_div(1 - axis.extent, axis.stride), 1) for axis in problem.axes]
+    reaches = ((axis.taps - 1) * axis.dilation + 1 for axis in problem.axes)
+    return [max(reach - sum(padding), 1) for reach, padding in zip(reaches, problem.padding)]
+
+
+def _between(smallest: Shape, largest: Shape, fractions: Sequence[float]) -> Shape:
+    ends = zip(smallest, largest, fractions)
+    return tuple(low if low == high else min(round(low * (high / low) ** part), high) for low, high, part in ends)
+
+
+def _radical_inverse(index: int, base: int) -> float:
+    rest, digit = divmod(index, base)
+    return (digit + _radical_inverse(rest, base)) / base if index else 0.0

@@ -1,0 +1,77 @@
+"""What a process knows of a registry's kernels, so that a new size reads no file twice."""
+
+import os
+from collections import OrderedDict
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from ..planning.plans import Choice
+from ..planning.ranking import Kernels
+from ..specs.kernel import Binary, KernelSpec
+from . import entries, files
+from .entries import Entries, spec_in
+from .files import Unusable
+
+MOST_DECISIONS = 1 << 16
+
+
+class Stock:
+    """For one architecture."""
+
+    def __init__(self, root: Path, arch: str) -> None:
+        self._entries, self._arch = Entries(root), arch
+        self._folder = str(root / "kernels" / arch)
+        self._listed: object = None
+        self._specs: dict[str, KernelSpec] = {}
+        self._kernels: Kernels = frozenset()
+        self._binaries: dict[KernelSpec, tuple[str, object, Binary]] = {}
+        self._decisions: OrderedDict[int, Choice] = OrderedDict()
+
+    def kernels(self) -> Kernels:
+        """Those that have an entry, which may yet prove damaged. It is the same object until they change."""
+        version = files.version(self._folder)
+        if version != self._listed:
+            specs = {}
+            for name in self._entries.current(self._arch):
+                with suppress(Unusable):
+                    specs[name] = self._specs.get(name) or spec_in(Path(self._folder, name))
+            if specs.keys() != self._specs.keys():
+                self._specs, self._kernels = specs, frozenset(specs.values())
+            self._listed = version
+        return self._kernels
+
+    def binary(self, spec: KernelSpec) -> Binary | None:
+        try:
+            if (known := self._binaries.get(spec)) and _identity(known[0]) == known[1]:
+                return known[2]
+            binary = self._entries.load(spec, self._arch)
+            path = str(self._entries.folder(spec, self._arch) / "kernel.cubin")
+            self._binaries[spec] = path, _identity(path), binary
+        except (OSError, Unusable):
+            self._binaries.pop(spec, None)
+            return None
+        return binary
+
+    def decision(self, question: int) -> Choice | None:
+        return self._decisions.get(question)
+
+    def decide(self, question: int, choice: Choice) -> None:
+        """Kernels that arrive later must not change how a task rounds. `question` is a hash, to hold no task."""
+        self._decisions[question] = choice
+        if len(self._decisions) > MOST_DECISIONS:
+            self._decisions.popitem(last=False)
+
+
+def stock_of(root: Path, arch: str) -> Stock:
+    return _stock(root, arch, entries.source_digest())
+
+
+@lru_cache(maxsize=64)
+def _stock(root: Path, arch: str, digest: str) -> Stock:
+    return Stock(root, arch)
+
+
+def _identity(path: str) -> object:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
