@@ -112,11 +112,13 @@ def new_sizes() -> dict[str, list[float]]:
     stem = partial(ck.conv2d, weight=tensor(64, 3, 7, 7), stride=2, padding=3)
     conv1d = partial(ck.conv1d, weight=tensor(256, 256, 7), bias=tensor(256), padding=3)
     linear = partial(ck.linear, weight=tensor(4096, 4096))
-    with use_driver(IdleDriver()):
+    converted = ck.convert(torch.nn.Conv1d(256, 256, 7, padding=3).bfloat16().eval(), strict=True)
+    with use_driver(IdleDriver()), torch.no_grad():
         return {
             "conv2d + bias + ReLU, batch 1 to 64": new_size(conv2d, lambda n: (n, 128, 28, 28), 64),
             "conv2d stem, batch 1 to 64": new_size(stem, lambda n: (n, 3, 64, 64), 64),
             "conv1d + bias, length 1 to 16,384": new_size(conv1d, lambda n: (1, 256, n), 16384),
+            "the same, converted": new_size(converted, lambda n: (1, 256, n + 1), 16383),
             "linear, 1 to 2,048 rows": new_size(linear, lambda n: (n, 4096), 2048),
         }
 

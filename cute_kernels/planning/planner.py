@@ -1,6 +1,7 @@
 """From a task to a plan."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from ..architectures import Gpu
@@ -28,6 +29,7 @@ from .simt.sums import plan_sum
 MAX_TENSOR_BYTES = 1 << 40
 
 
+@lru_cache(maxsize=8)  # a converted layer asks whether it can run, what that costs, and then for its plan
 def rank(task: Task, gpu: Gpu, general: bool = False) -> Ranking:
     """With `general`, only the implicit GEMM's choices: its kernels are the ones that run at any size."""
     only = _only_route(task)

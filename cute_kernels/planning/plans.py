@@ -1,6 +1,6 @@
 """Plans: launches as data, with buffers in place of addresses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,13 +78,15 @@ class Plan:
         return tuple(dict.fromkeys(launch.spec for launch in self.launches))
 
 
-def flatten(arguments: Any) -> Iterator[Argument]:
+def flatten(arguments: Any) -> list[Argument]:
     """Nested tuples in the order that the DSL gives their fields as kernel parameters."""
-    if isinstance(arguments, Argument):
-        yield arguments
-    elif arguments is not None:
-        for item in arguments:
-            yield from flatten(item)
+    flat: list[Argument] = []
+    for item in arguments:
+        if isinstance(item, Argument):
+            flat.append(item)
+        elif item is not None:
+            flat += flatten(item)
+    return flat
 
 
 class PlanBuilder:

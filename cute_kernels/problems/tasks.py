@@ -6,12 +6,13 @@ A task lists the tensors that it reads and writes, in call order. What it writes
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from ..epilogue import Epilogue
 from ..epilogue.results import Result, Results, expressions_of
 from ..stored import stored
-from .problem import ConvProblem, Problem
+from .problem import ConvProblem, Fusion, Problem
 from .tensor_type import TensorType
 
 T = TypeVar("T")
@@ -45,22 +46,26 @@ class Forward(Product):
 
     keep_preactivation: bool = False  # as one more result, for the backward pass
 
-    @property
+    @cached_property
+    def _fusion(self) -> Fusion:
+        return self.problem.fusion()
+
+    @cached_property
     def results(self) -> Results:
         kept = (Result(self.problem.preactivation(), self.problem.dtype),) if self.keep_preactivation else ()
-        return (*self.problem.fusion().results, *kept)
+        return (*self._fusion.results, *kept)
 
-    @property
+    @cached_property
     def epilogue(self) -> Epilogue:
         return expressions_of(self.results)
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[TensorType, ...]:
         problem = self.problem
         if not isinstance(problem, ConvProblem):
-            return (*self._typed(problem.input, problem.weight), *problem.fusion().operands)
+            return (*self._typed(problem.input, problem.weight), *self._fusion.operands)
         first, *rest = self._typed(*problem.input_parts)
-        return (first, *self._typed(problem.weight), *problem.fusion().operands, *rest, *problem.prologue_operands)
+        return (first, *self._typed(problem.weight), *self._fusion.operands, *rest, *problem.prologue_operands)
 
     def split_inputs(self, inputs: Sequence[T]) -> tuple[list[T], T, list[T], list[T]]:
         """The input's parts, the weight, the fusion's operands and the prologue's."""
@@ -69,11 +74,11 @@ class Forward(Product):
         parts_stop = stop + (isinstance(problem, ConvProblem) and problem.cat_at > 0)
         return [inputs[0], *inputs[stop:parts_stop]], inputs[1], list(inputs[2:stop]), list(inputs[parts_stop:])
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[TensorType, ...]:
         """Each has its own type and width: behind a gate, only the pre-activation keeps all the channels."""
         problem = self.problem
-        fused = map(problem.type_of, problem.fusion().results)
+        fused = map(problem.type_of, self._fusion.results)
         return (*fused, *self._typed(problem.product) * self.keep_preactivation)
 
 
@@ -82,11 +87,11 @@ class Forward(Product):
 class InputGradient(Product):
     """(the product's gradient, weight) -> the input's gradient. The problem is bare."""
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[TensorType, ...]:
         return self._typed(self.problem.output, self.problem.weight)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[TensorType, ...]:
         return self._typed(self.problem.input)
 
@@ -96,11 +101,11 @@ class InputGradient(Product):
 class WeightGradient(Product):
     """(the product's gradient, input) -> the weight's gradient. The problem is bare."""
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[TensorType, ...]:
         return self._typed(self.problem.output, self.problem.input)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[TensorType, ...]:
         return self._typed(self.problem.weight)
 

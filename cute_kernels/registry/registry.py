@@ -116,9 +116,10 @@ class Registry:
             ranking, stock = planning.rank(task, gpu), stock_of(self.path, gpu.arch.name)
             question = hash((type(task), task, gpu.sm_count, self.jit))
             plan, _ = self._preferred(task, gpu, ranking, placements, stock.decision(question))
-            if not self._is_complete(plan, gpu) and not self._can_compile():
-                plan = next(self._present(task, gpu, ranking, placements), plan)
         binaries = self._load(plan, gpu)
+        if not choice and len(binaries) < len(plan.kernels) and not self._can_compile():
+            plan = next(self._present(task, gpu, ranking, placements), plan)
+            binaries = self._load(plan, gpu)
         if missing := [spec for spec in plan.kernels if spec not in binaries]:
             if not self._can_compile():
                 raise self._miss(task, gpu, plan, choice)

@@ -75,16 +75,17 @@ class GemmCost:
         alone = Tiling(cluster=1, rows=1, columns=1, total=1, clusters=1, steps=1)
         return _overlapped(self._math_cycles(spec), min(self._load_cycles(each, alone, 1, 0) for each in shared))
 
-    def at_least(self, step_floor: float, alone: Tiling, splitting: bool) -> float:
-        """A lower bound of `seconds` for a tile, given its tiling with no multicast and no split.
+    def at_least(self, tile_cycles: float, tiles: int, splitting: bool) -> float:
+        """A lower bound of `seconds`, given `step_floor` times all the K steps, and the count of unsplit tiles.
 
         Ranking scores only the tiles whose bound is below the best time so far, so it must follow `seconds`.
         """
-        tile_cycles = step_floor * alone.steps / self.lowering.phases * _BELOW_ROUNDING
-        bound = self._beside_memory(alone.waves * tile_cycles + MEMORY_LATENCY_CYCLES)
+        tile_cycles *= _BELOW_ROUNDING / self.lowering.phases
+        sm_count = self.gpu.sm_count
+        bound = self._beside_memory(-(-tiles // sm_count) * tile_cycles + MEMORY_LATENCY_CYCLES)
         if not splitting:
             return bound
-        spread = self._beside_memory(alone.total / self.gpu.sm_count * tile_cycles + MEMORY_LATENCY_CYCLES)
+        spread = self._beside_memory(tiles / sm_count * tile_cycles + MEMORY_LATENCY_CYCLES)
         return min(bound, spread + pass_seconds(4 * 2 * self.result_size, self.gpu))
 
     def _beside_memory(self, cycles: float) -> float:

@@ -52,11 +52,11 @@ class Lowering:
     contraction: Contraction
     route: str  # "gemm", "swapped" (the same with A and B exchanged), "im2col" or "gather"
 
-    @property
+    @cached_property
     def computes(self) -> Pass:
         return self.contraction.computes
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.contraction.dtype]
 

@@ -1,6 +1,6 @@
 """The implicit GEMM's choices for a contraction, and their times by the cost model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -32,14 +32,14 @@ class GemmWay:
     def __init__(self, contraction: Contraction, gpu: Gpu, name: str, standing: Standing) -> None:
         self._contraction, self._gpu, self._name, self._standing = contraction, gpu, name, standing
 
-    def prospects(self, plausible: bool) -> list[Prospect]:
+    def prospects(self, plausible: bool) -> Iterable[Prospect]:
         if self._standing is Standing.STAND_IN or (plausible and self._standing is Standing.LEGAL):
             return []
-        scorer = self._scorer
-        return [scorer.prospect(tile, plausible) for tile in (scorer.fitting() if plausible else scorer.family.tiles)]
+        family = self._scorer.family
+        return self._scorer.prospects(family.plausible_tiles if plausible else family.tiles, plausible)
 
-    def prospects_among(self, kernels: Kernels) -> list[Prospect]:
-        return [self._scorer.prospect(tile, False) for tile in self._scorer.family.tiles_among(kernels)]
+    def prospects_among(self, kernels: Kernels) -> Iterable[Prospect]:
+        return self._scorer.prospects(self._scorer.family.tiles_among(kernels), False)
 
     def seconds(self, choice: Choice) -> float | None:
         if choice.route != self._name:
@@ -62,19 +62,26 @@ class _Scorer:
         self.lowering, self.feeding = route.lowerings[0], feeding
         self.family, self.cost = Family.of(self.lowering, gpu), GemmCost(self.lowering, gpu)
 
-    def fitting(self) -> Iterator[Tile]:
-        """The plausible tiles, but for those that are mostly padding."""
-        for tile in self.family.plausible_tiles:
+    def prospects(self, tiles: list[Tile], plausible: bool) -> Iterator[Prospect]:
+        """A tile that is mostly padding is not plausible."""
+        lowering, pieces = self.lowering, len(self.route.lowerings)
+        layers, facts = lowering.phases * lowering.contraction.groups, {}
+        for tile in tiles:
             config = tile.config
-            m, n = self.lowering.extents(config.run)
-            if config.tile_m <= max(2 * m, 64) and config.tile_n <= max(2 * n, config.run, 8):
-                yield tile
-
-    def prospect(self, tile: Tile, plausible: bool) -> Prospect:
-        alone = Tiling.of(self.lowering, self.gpu, tile.config, 1)
-        at_least = self.cost.at_least(tile.step_cycles, alone, self._may_gain_from_splits(alone))
-        at_least = self.feeding + self._preparing_seconds(tile.config) + len(self.route.lowerings) * at_least
-        return Prospect(at_least, partial(self._candidates, tile, alone, plausible))
+            tile_m, tile_n, box = config.tile_m, config.tile_n, (config.tile_k, config.run)
+            if box not in facts:
+                facts[box] = (
+                    *lowering.extents(config.run),
+                    lowering.steps(config.tile_k),
+                    self.feeding + self._preparing_seconds(config),
+                )
+            m, n, steps, before = facts[box]
+            if not plausible or (
+                (tile_m <= 2 * m or tile_m <= 64) and (tile_n <= 2 * n or tile_n <= max(config.run, 8))
+            ):
+                count = -(-m // tile_m) * -(-n // tile_n) * layers
+                at_least = self.cost.at_least(tile.step_cycles * steps, count, self._may_gain_from_splits(count, steps))
+                yield Prospect(before + pieces * at_least, partial(self._candidates, tile, plausible))
 
     def seconds(self, tile: Tile, config: Configuration, spec: GemmSpec, splits: int, in_parts: bool) -> float:
         lowerings, tiling = self.route.lowerings, Tiling.of(self.lowering, self.gpu, config, splits)
@@ -85,7 +92,8 @@ class _Scorer:
             each = self.cost.seconds(tile.spec, config, tiling, splits, False) + self.cost.expanding_seconds(spec)
         return self.feeding + self._preparing_seconds(config) + len(lowerings) * each
 
-    def _candidates(self, tile: Tile, alone: Tiling, plausible: bool) -> Iterator[Candidate]:
+    def _candidates(self, tile: Tile, plausible: bool) -> Iterator[Candidate]:
+        alone = Tiling.of(self.lowering, self.gpu, tile.config, 1)
         for splits in self._split_counts(alone):
             must_part = is_partial(self.route.lowerings, splits)
             # With few CTAs, L2 has bandwidth to spare and multicast only couples them.
@@ -95,12 +103,12 @@ class _Scorer:
                 if spec := parted if in_parts else whole:
                     yield Candidate(self.seconds(tile, config, spec, splits, in_parts), Choice(self.name, spec, splits))
 
-    def _may_gain_from_splits(self, alone: Tiling) -> bool:
-        return alone.total < 2 * self.gpu.sm_count and alone.steps >= 2 * MIN_SPLIT_STEPS
+    def _may_gain_from_splits(self, tiles: int, steps: int) -> bool:
+        return tiles < 2 * self.gpu.sm_count and steps >= 2 * MIN_SPLIT_STEPS
 
     def _split_counts(self, alone: Tiling) -> list[int]:
         """One, and the counts that just fill one, two or three waves."""
-        if not (self._may_gain_from_splits(alone) and may_split(self.lowering)):
+        if not (self._may_gain_from_splits(alone.total, alone.steps) and may_split(self.lowering)):
             return [1]
         room = MAX_PARTIAL_GROWTH * self.cost.tensor_bytes // (4 * self.cost.result_size)
         most = min(alone.steps // MIN_SPLIT_STEPS, room)
