@@ -83,4 +83,4 @@ def has_gradient(results: Sequence[Result | Expr]) -> bool:
 
 def reads_gate(results: Iterable[Result | Expr]) -> bool:
     """Such results pair each of the first half of the product's channels with its twin in the second half."""
-    return any(GATE in expression.nodes() for expression in expressions_of(results))
+    return any(GATE.op in expression.operations for expression in expressions_of(results))

@@ -51,6 +51,11 @@ class Expr:
     def depth(self) -> int:
         return 1 + max([arg.depth for arg in self.args], default=0)
 
+    @cached_property
+    def operations(self) -> frozenset[str]:
+        """The names of all its operations and kinds of leaf."""
+        return frozenset(node.op for node in self.nodes())
+
     def nodes(self) -> tuple["Expr", ...]:
         """Each distinct node once, after its arguments."""
         return (*self._descendants, self)

@@ -150,8 +150,9 @@ def _replayed(operand_count: int, steps: tuple[Any, ...], results: tuple[Any, ..
                 values.append(operator.methodcaller(target, *positional[1:], **keywords)(positional[0]))
                 continue
             if torch.overrides.is_tensor_method_or_property(target) and isinstance(positional[0], float):
+                # A method of a scalar tensor, of which only the number is left.
                 proxy = next(arg for arg in (*positional, *keywords.values()) if isinstance(arg, Proxy))
-                values.append(proxy.__torch_function__(target, (), positional, keywords))  # a scalar tensor's method
+                values.append(proxy.__torch_function__(target, (), tuple(positional), keywords))
                 continue
             values.append(target(*positional, **keywords))
         return tuple(map(thawed, results))

@@ -1,6 +1,6 @@
 """An epilogue's numbers, compiled in as constants or passed at launch as scalars."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ _COMPILED_VALUES = 2
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 
 
-def keeps_changing(function: Callable[..., Any], epilogue: Epilogue) -> bool:
+def keeps_changing(function: Any, epilogue: Epilogue) -> bool:
     """Whether the function gave this tree with two other sets of numbers first. Those two stay compiled in."""
     first = _first_seen(getattr(function, "__code__", type(function)), with_scalars(epilogue)[0])
     if epilogue not in first and len(first) < _COMPILED_VALUES:

@@ -49,7 +49,7 @@ def _is_nan(term: Term) -> bool:
 def _mul(input: Term, other: Term) -> Expr:
     if 1 in (input, other):
         return _expr(other if input == 1 else input)
-    return apply("mul", input, other) if Expr in (type(input), type(other)) else constant(input * other)  # type: ignore[operator, arg-type]
+    return apply("mul", input, other) if Expr in (type(input), type(other)) else constant(input * other)  # type: ignore[arg-type]
 
 
 def _add(input: Term, other: Term, *, alpha: float = 1) -> Expr:
