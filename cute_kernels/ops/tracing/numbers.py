@@ -16,7 +16,8 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 
 def keeps_changing(function: Any, epilogue: Epilogue) -> bool:
     """Whether the function gave this tree with two other sets of numbers first. Those two stay compiled in."""
-    first = _first_seen(getattr(function, "__code__", type(function)), with_scalars(epilogue)[0])
+    code: Any = getattr(function, "__code__", type(function))
+    first = _first_seen(code, with_scalars(epilogue)[0])
     if epilogue not in first and len(first) < _COMPILED_VALUES:
         first.append(epilogue)
     return epilogue not in first
