@@ -95,6 +95,7 @@ def im2col_map(
         channels=box.columns,
         pixels=box.rows,
         swizzle=box.swizzle,
+        swizzle_atom=box.swizzle_atom,
     )
 
 

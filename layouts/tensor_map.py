@@ -27,6 +27,7 @@ class Box(NamedTuple):
     columns: int
     rows: int
     element_bytes: int
+    swizzle_atom: int = 16
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +100,7 @@ class TensorMap:
 
     def moves(self, box: Box) -> bool:
         """Whether a load or store through this map is what a kernel built for `box` expects in shared memory."""
-        return (self._box_extents(), self.element_bytes, self.swizzle) == (box[:2], box.element_bytes, box.swizzle)
+        return (Box(*self._box_extents(), self.element_bytes, self.swizzle_atom), self.swizzle) == (box, box.swizzle)
 
     def _box_extents(self) -> tuple[int, int]:
         raise NotImplementedError
@@ -226,4 +227,5 @@ def tiled_map(
         element_strides=(1,) * len(extents),
         box=covered + (1,) * (len(extents) - len(covered)),
         swizzle=box.swizzle,
+        swizzle_atom=box.swizzle_atom,
     )

@@ -100,7 +100,7 @@ def on_gpu(arch="sm_90a", sm_count=132, seed=0, probed=""):
     In a hardware check, the test is skipped if it needs a feature whose smoke test failed, other than the `probed` one.
     """
     if torch.cuda.is_available():
-        if torch.cuda.get_device_capability() != Gpu.named(arch).arch.capability:
+        if torch.cuda.get_device_capability() not in Gpu.named(arch).arch.sm_counts:
             pytest.skip(f"needs a GPU of architecture {arch}")
         with _watched(torch.device("cuda", torch.cuda.current_device()), sm_count, probed) as driver:
             yield GpuUnderTest(driver.device, driver.launches, driver.describe(driver.device), simulated=False)

@@ -71,8 +71,9 @@ def test_hopper(case):
 
 @pytest.mark.slow
 @each(CASES)
-def test_sm_120(case):
-    with on_gpu("sm_120a", sm_count=4) as gpu:
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
+def test_blackwell(arch, case):
+    with on_gpu(arch, sm_count=4) as gpu:
         check_case(case, gpu.device)
 
 
@@ -94,6 +95,14 @@ def test_blackwell_sample(arch, case):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_other_types_sample(dtype, case):
     with torch_settings(), on_gpu(sm_count=4) as gpu:  # the settings allow TF32
+        check_case(case, gpu.device, dtype)
+
+
+@pytest.mark.slow
+@sample(*SAMPLE)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_other_types_on_tcgen05(dtype, case):
+    with torch_settings(), on_gpu("sm_100a", sm_count=4) as gpu:
         check_case(case, gpu.device, dtype)
 
 

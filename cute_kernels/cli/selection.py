@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import workloads
-from ..architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE, Gpu
+from ..architectures import DEFAULT_ARCHITECTURE, NAMES, Gpu
 from ..errors import UnsupportedProblem
 from ..problems import Problem
 from ..problems.gradients import tasks_of_other_sizes, training_tasks
@@ -54,7 +54,7 @@ class Selection:
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="A", help=f"{', '.join(ARCHITECTURES)}. Repeatable. Default: the GPU's, or {DEFAULT_ARCHITECTURE}."
+            metavar="A", help=f"{', '.join(NAMES)}. Repeatable. Default: the GPU's, or {DEFAULT_ARCHITECTURE}."
         ),
     ] = None
     dtype: Annotated[

@@ -17,6 +17,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 
+from ..architectures import ARCHITECTURES
 from ..layouts.arithmetic import Wide
 from ..specs.kernel import Binary, KernelSpec
 from .types import leaves
@@ -48,7 +49,7 @@ def compile_kernel(spec: KernelSpec, arch: str) -> Binary:
     with _TRACING, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error", cutlass.DSLDeprecationWarning)
         family.kernel.set_name_prefix(f"ck_{spec.name}", remove_cutlass_symbol=True, keep_mangled_name=False)
-        options = f"--gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
+        options = f"--gpu-arch {ARCHITECTURES[arch].target} --keep-ptx --keep-cubin --dump-dir {folder}"
         compiled = cute.compile(trace, _typed(family.example_arguments(spec)), cutlass.Int32(1), options=options)
         ptx, cubin = compiled.__ptx__.rstrip("\0"), compiled.__cubin__
 

@@ -16,7 +16,7 @@ from ..layouts.tensor_map import Box
 from ..problems.tensor_type import DTYPE_BYTES
 from ..stored import Fields, stored
 from .kernel import KernelSpec
-from .mainloops import MAINLOOPS, MMA_K_BYTES, SLAB, Mainloop
+from .mainloops import MAINLOOPS, MMA_K_BYTES, SLAB, WARPGROUP, Mainloop
 from .statistics import Statistic, scratch_bytes
 
 SWIZZLE_PERIOD = 1024  # bytes; buffers start on it, so that TMA and the MMAs agree on the pattern
@@ -124,7 +124,7 @@ class GemmSpec(KernelSpec):
     def rules(self) -> dict[str, bool]:
         return {
             "the schedule is cooperative or pingpong": self.schedule in ("cooperative", "pingpong"),
-            f"a consumer's rows are a multiple of 64, and M is at most {self.max_tile_m}": self.consumer_rows % SLAB
+            f"a consumer's rows are whole slabs, and M is at most {self.max_tile_m}": self.consumer_rows % self.slab
             == 0
             and 0 < self.tile_m <= self.max_tile_m,
             "N is a multiple of 8 up to 256": self.tile_n in range(8, 257, 8),
@@ -231,8 +231,12 @@ class GemmSpec(KernelSpec):
         return self.tile_m if self.pingpong else self.tile_m // self.loop.consumers
 
     @property
+    def slab(self) -> int:
+        return self.loop.slab
+
+    @property
     def slabs(self) -> int:
-        return self.consumer_rows // SLAB
+        return self.consumer_rows // self.slab
 
     @property
     def mma_steps(self) -> int:
@@ -262,7 +266,9 @@ class GemmSpec(KernelSpec):
         scattering = 16 * (not all(map(self.stores_by_tma, self.results)))
         finishing = operands + scattering + 16 * (len(self.results) - 1) + 16 * self.reduces
         finishing += sum(16 + 8 * each.centred for each in self.statistics)
-        return self.loop.accumulators(self) + max(self.loop.fragment_registers(self) + operands // 2, finishing)
+        finishing = finishing * self.slab // SLAB  # the figures are for chunks of 64 rows
+        held = max(self.loop.accumulators(self), self.consumer_rows * self.tile_n // WARPGROUP * self.normalises)
+        return held + max(self.loop.fragment_registers(self) + operands // 2, finishing)
 
     # Shared memory and TMA
 
@@ -277,7 +283,7 @@ class GemmSpec(KernelSpec):
     @property
     def chunk_stage(self) -> Stage:
         """Of a result on its way out, or of the "tile" operand on its way in."""
-        return Stage(Box(self.chunk, SLAB, _BUFFERED_BYTES))
+        return Stage(Box(self.chunk, self.slab, _BUFFERED_BYTES))
 
     @property
     def chunk_box(self) -> Box:
@@ -308,7 +314,7 @@ class GemmSpec(KernelSpec):
         chunks = (self._chunk_bytes(self.store_stages), self._chunk_bytes(self.residual_stages))
         for size in (*self.ring_bytes, *chunks, self._scratch_bytes):
             offsets.append(offsets[-1] + round_up(size, SWIZZLE_PERIOD))
-        return SharedMemory._make([*offsets, offsets[-1] + self.barriers * _BARRIER_BYTES])
+        return SharedMemory._make([*offsets, offsets[-1] + (self.barriers + self.loop.own_words) * _BARRIER_BYTES])
 
     @property
     def shared_bytes(self) -> int:
@@ -330,12 +336,13 @@ class GemmSpec(KernelSpec):
         )
         has_residual = any(each.access == "tile" for each in self.operands)
         stores, residuals = (3 if self.statistics else 4, 6) if roomy else (2, 2)  # a buffer gives way to the scratch
+        stores, residuals = (max(count * SLAB // self.slab, 2) for count in (stores, residuals))
         return replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
 
     def suits(self, arch: Architecture) -> bool:
         """Whether it runs there, and should do so without stalling or spilling."""
         smallest = (
-            self.consumer_rows * self.tile_n <= 64 * 32
+            self.consumer_rows * self.tile_n <= self.slab * 32
         )  # however many operands there are: spilling beats refusing
         return (
             self.loop.runs_on(arch)
@@ -349,7 +356,8 @@ class GemmSpec(KernelSpec):
 
     def _stage(self, side: GemmInput, extent: int, halved: bool) -> Stage:
         columns, rows, panels = (side.run, self.tile_k, extent // side.run) if side.run else (self.tile_k, extent, 1)
-        return Stage(Box(columns, rows >> halved, self.element_bytes), panels, 1 + halved)
+        atom = self.loop.swizzle_atom(self.dtype, bool(side.run))
+        return Stage(Box(columns, rows >> halved, self.element_bytes, atom), panels, 1 + halved)
 
     @property
     def _scratch_bytes(self) -> int:

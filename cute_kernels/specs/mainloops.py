@@ -9,6 +9,7 @@ from ..architectures import Architecture
 
 WARPGROUP = 128  # threads
 SLAB = 64  # the rows that a warpgroup multiplies at once
+TENSOR_MEMORY_LANES, TENSOR_MEMORY_COLUMNS = 128, 512
 MMA_K_BYTES = 32
 
 
@@ -26,6 +27,8 @@ class TileFacts(Protocol):
     @property
     def transposes(self) -> tuple[bool, bool]: ...
     @property
+    def pingpong(self) -> bool: ...
+    @property
     def gathers(self) -> bool: ...
 
 
@@ -36,6 +39,9 @@ class Mainloop:
     opcode: str  # of its MMAs, in SASS
     consumers = 2  # warpgroups that finish tiles
     threads = (1 + consumers) * WARPGROUP
+    slab = SLAB  # rows of one MMA, and of a chunk
+    least_columns = 8  # of a tile
+    own_words = 0  # of shared memory, 8 bytes each, for barriers and addresses of its own
 
     def runs_on(self, arch: Architecture) -> bool:
         raise NotImplementedError
@@ -44,12 +50,20 @@ class Mainloop:
         """Whether it reads an operand whose M or N is contiguous."""
         return True
 
+    def swizzle_atom(self, dtype: str, transposed: bool) -> int:
+        """The bytes that an operand's swizzle moves as one."""
+        return 16
+
+    def releases(self, tile: TileFacts) -> int:
+        """Arrivals from one CTA that free a stage: one for each warp that reads it."""
+        return WARPGROUP // 32 * (1 if tile.pingpong else self.consumers)
+
     def rules(self, tile: TileFacts) -> dict[str, bool]:
         """What it asks of a spec, and whether each holds."""
         return {}
 
     def ownership(self, columns: int) -> tuple[Any, Any]:
-        """The shape and strides of the CuTe layout from (thread, value) to a chunk's `row + 64 * column`.
+        """The shape and strides of the CuTe layout from (thread, value) to a chunk's `row + slab * column`.
 
         A quad of lanes spans 8 columns, and a warp 16 rows.
         """
@@ -111,5 +125,42 @@ class WarpMma(Mainloop):
         return fragments + addresses + given_to_the_producer
 
 
-WGMMA, MMA_DOUBLE, MMA_SINGLE = Wgmma(), WarpMma("mma_double", 2), WarpMma("mma_single", 1)
-MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (WGMMA, MMA_DOUBLE, MMA_SINGLE)}  # the fastest first
+class Tcgen05(Mainloop):
+    """One warp issues MMAs into two accumulators in tensor memory. The consumers take turns to finish them."""
+
+    name, opcode = "tcgen05", "UTCHMMA"
+    slab, least_columns = TENSOR_MEMORY_LANES, 16
+    own_words = 2 * Mainloop.consumers + 1  # two barriers for each accumulator, and the allocation's address
+
+    def runs_on(self, arch: Architecture) -> bool:
+        return arch.tcgen05
+
+    def swizzle_atom(self, dtype: str, transposed: bool) -> int:
+        return 32 if transposed and dtype == "float32" else 16
+
+    def releases(self, tile: TileFacts) -> int:
+        return 1  # the commit
+
+    def rules(self, tile: TileFacts) -> dict[str, bool]:
+        return {
+            "the consumers take turns": tile.pingpong,
+            "N is a multiple of 16": tile.tile_n % self.least_columns == 0,
+            "two accumulators fit in tensor memory": self.allocated_columns(tile) <= TENSOR_MEMORY_COLUMNS,
+            "the issuing warp is not needed to gather": not tile.gathers,
+        }
+
+    def allocated_columns(self, tile: TileFacts) -> int:
+        """A power of two."""
+        return 1 << (self.consumers * tile.consumer_rows // self.slab * tile.tile_n - 1).bit_length()
+
+    def ownership(self, columns: int) -> tuple[Any, Any]:
+        """A warp reads its own 32 lanes, 16 at a time, each time as it would hold them after a wgmma."""
+        return ((4, 8, 4), (2, 2, columns // 8, 2)), ((2 * self.slab, 1, 32), (self.slab, 8, 8 * self.slab, 16))
+
+    def accumulators(self, tile: TileFacts) -> int:
+        return 32  # one chunk
+
+
+TCGEN05, WGMMA, MMA_DOUBLE, MMA_SINGLE = Tcgen05(), Wgmma(), WarpMma("mma_double", 2), WarpMma("mma_single", 1)
+# The fastest first.
+MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (TCGEN05, WGMMA, MMA_DOUBLE, MMA_SINGLE)}

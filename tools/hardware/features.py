@@ -20,6 +20,7 @@ _IN_PTX = {
     "launch": r"\.entry",
     "wgmma": r"wgmma\.mma_async",
     "warp_mma": r"\bmma\.sync",
+    "tcgen05": r"tcgen05\.mma",
     "tma_store": r"cp\.async\.bulk\.tensor\.\dd\.global",
     "transposed_operands": r"wgmma\.mma_async\S*f16[^;]*,\s*1,\s*1,\s*(1|1,\s*[01]|0,\s*1);",  # after the two signs
     "tf32": r"mma\S*\.tf32",

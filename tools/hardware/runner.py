@@ -41,7 +41,7 @@ def local_gpu_name(manifest: Row) -> str:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise BadInput(f"torch finds no GPU here ({reason}); --rehearse runs the steps in the simulator")
     name, capability, sm_count = json.loads(probe.stdout.splitlines()[-1])
-    if (tuple(capability), sm_count) != (ARCHITECTURES[manifest["arch"]].capability, manifest["sm_count"]):
+    if tuple(capability) not in ARCHITECTURES[manifest["arch"]].sm_counts or sm_count != manifest["sm_count"]:
         raise BadInput(
             f"the kernels are for {manifest['arch']} with {manifest['sm_count']} SMs, and this {name} has compute "
             f"capability {capability[0]}.{capability[1]} and {sm_count}; prepare again with --arch and --sm-count"

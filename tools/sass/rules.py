@@ -18,6 +18,7 @@ REGISTER_FILE = 65536  # per SM
 REGISTER_GRANULE = 8  # per thread
 # What NVIDIA's persistent Hopper GEMM example takes under the same DSL.
 LARGE_TILE, LARGE_STEP_INSTRUCTIONS = (128, 256, 64), 58
+ISSUING_INSTRUCTIONS, INSTRUCTIONS_PER_MMA = 40, 8  # of a tcgen05 K step: its ring, and each MMA's descriptors
 # Integer division is a reciprocal and its corrections, or at 64 bits a call.
 _DIVISION = r"MUFU\.RCP\w*|U?I2F(\.\w+)*\.RP|CALL"
 _FRAGMENT_LOAD = "LDSM|LDS"
@@ -40,7 +41,7 @@ class Compiled:
     @cached_property
     def consumer_loop(self) -> range | None:
         """One K step of MMAs."""
-        return min(self.listing.loops_around("HGMMA|HMMA"), key=len, default=None)
+        return min(self.listing.loops_around("HGMMA|HMMA|UTCHMMA"), key=len, default=None)
 
     @cached_property
     def producer_loop(self) -> range | None:
@@ -95,6 +96,7 @@ def instructions_of_the_spec(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         spec.loop.opcode: True,
         r"UTMALDG\..*IM2COL": "im2col" in (spec.a.loader, spec.b.loader),
         r"UTMALDG\..*MULTICAST": spec.cluster > 1,
+        "LDTM": spec.mainloop == "tcgen05",
         "UTMASTG": spec.store_stages > 0,
     }
     for pattern, needed in wanted.items():
@@ -155,6 +157,17 @@ def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"long K step: {length} consumer instructions, of {LARGE_STEP_INSTRUCTIONS}"
 
 
+def short_issuing_loop(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """One thread feeds the tensor cores, so it must take less time over a step than they do."""
+    if spec.mainloop != "tcgen05" or not kernel.consumer_loop:
+        return
+    most = ISSUING_INSTRUCTIONS + INSTRUCTIONS_PER_MMA * spec.slabs * spec.mma_steps
+    if len(kernel.consumer_loop) > most:
+        yield f"long issuing loop: {len(kernel.consumer_loop)} instructions, of {most}"
+    if len(kernel.listing.find("UTCBAR", kernel.consumer_loop)) != 1:
+        yield "missing instruction: a K step ends in one commit, UTCBAR"
+
+
 def fragments_interleave(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     """Loads go between MMAs, and the next stage's first loads go before this stage's last MMAs.
 
@@ -184,6 +197,7 @@ GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
     producer_never_divides,
     taps_only_shift,
     short_consumer_step,
+    short_issuing_loop,
     fragments_interleave,
 )
 

@@ -26,6 +26,7 @@ class Vector(NamedTuple):
     row: Index
     has_row: Index
     channel: Index  # within the group
+    beyond: int = 0  # the part of that which is known while tracing
 
 
 def thread_in_warpgroup() -> Int32:
@@ -43,12 +44,12 @@ def ownership(spec: GemmSpec) -> cute.Layout:
 
 
 def accumulator_copy(spec: GemmSpec, op: Any, element: Any) -> cute.TiledCopy:
-    """Moves a chunk between accumulator order and a (64, chunk) tensor, with ldmatrix or stmatrix."""
+    """Moves a chunk between accumulator order and a (slab, chunk) tensor, with ldmatrix or stmatrix."""
     if spec.chunk > 8:
         atom = cute.make_copy_atom(op(False, 4), element)
     else:  # DSL 4.9 emits a two-matrix stmatrix as four. Rows of 16 bytes are free of bank conflicts anyway.
         atom = cute.make_copy_atom(CopyUniversalOp(), element, num_bits_per_copy=32)
-    return cute.make_tiled_copy(atom, ownership(spec), (SLAB, spec.chunk))
+    return cute.make_tiled_copy(atom, ownership(spec), (spec.slab, spec.chunk))
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Chunk:
     @property
     def size(self) -> int:
         """Values per thread."""
-        return SLAB * self.spec.chunk // WARPGROUP
+        return self.spec.slab * self.spec.chunk // WARPGROUP
 
     def boxes(self, buffers: Stages, stage: Index) -> list[tuple[cute.Tensor, cute.Tensor]]:
         """The parts of a buffer, each with its place in a (channel, row, group) tensor map, or in an image's."""
@@ -85,7 +86,7 @@ class Chunk:
 
     @property
     def _places(self) -> cute.Tensor:
-        return cute.composition(cute.make_identity_tensor((SLAB, self.spec.chunk)), ownership(self.spec))
+        return cute.composition(cute.make_identity_tensor((self.spec.slab, self.spec.chunk)), ownership(self.spec))
 
     @property
     def _corner(self) -> tuple[Index, Index]:
@@ -97,9 +98,14 @@ class Chunk:
         (m, n), places = self._corner, self._places
         moves = [places[0, value] for value in range(self.size)]
         if self.spec.swapped:
-            return [Vector(value, 1, *self._row(n + right), m + down) for value, (down, right) in enumerate(moves)]
+            return [
+                Vector(value, 1, *self._row(n + right), m + down, down) for value, (down, right) in enumerate(moves)
+            ]
         rows = {down: self._row(m + down) for down in sorted({down for down, _ in moves})}
-        return [Vector(value, 2, *rows[down], n + right) for value, (down, right) in list(enumerate(moves))[::2]]
+        return [
+            Vector(value, 2, *rows[down], n + right, self.column + right)
+            for value, (down, right) in list(enumerate(moves))[::2]
+        ]
 
     def _position(self, warp: Index, pixel: Index) -> tuple[Index, ...]:
         """Under a halo, where each warp's rows are a strip of their own."""
@@ -122,7 +128,7 @@ class Chunk:
 def chunks_of(spec: GemmSpec, arguments: GemmArguments, tile: Tile, first_row: Index) -> list[Chunk]:
     """Down each column of chunks in turn, so that a bias is read once and no address outlives its column."""
     return [
-        Chunk(spec, arguments, tile, tile.m + first_row + slab * SLAB, tile.n + n, slab, n)
+        Chunk(spec, arguments, tile, tile.m + first_row + slab * spec.slab, tile.n + n, slab, n)
         for n in range(0, spec.result_columns, spec.chunk)
         for slab in range(spec.slabs)
     ]

@@ -27,15 +27,22 @@ from . import tma
 from .fragments import DoubleBuffered, SingleBuffered
 from .loaders import LOADERS
 from .shared import Shared
+from .tcgen05 import Tcgen05Mainloop
 from .wgmma import WgmmaMainloop
 
-MAINLOOPS: dict[str, Any] = {"wgmma": WgmmaMainloop, "mma_double": DoubleBuffered, "mma_single": SingleBuffered}
+MAINLOOPS: dict[str, Any] = {
+    "tcgen05": Tcgen05Mainloop,
+    "wgmma": WgmmaMainloop,
+    "mma_double": DoubleBuffered,
+    "mma_single": SingleBuffered,
+}
 
 
 @cute.kernel
 def kernel(spec: cutlass.Constexpr, arguments: Any) -> None:
     keep_parameters(arguments)
     warp = cute.arch.warp_idx()
+    MAINLOOPS[spec.mainloop].set_up(spec, Shared.of(spec), warp)
     set_up(Shared.of(spec), arguments, warp)
     # Up to here we overlap the previous kernel. Beyond, we read what it wrote.
     cute.arch.griddepcontrol_wait()

@@ -36,6 +36,10 @@ class RegisterMainloop:
     shared: Shared
     first_row: Index  # of this consumer, within the tile
 
+    @staticmethod
+    def set_up(spec: GemmSpec, shared: Shared, warp: cutlass.Int32) -> None:
+        """What must come before the CTA's first barrier."""
+
     @classmethod
     def play(cls, spec: GemmSpec, arguments: GemmArguments, warp: cutlass.Int32) -> None:
         """Gives the warp its role, for the rest of the kernel."""

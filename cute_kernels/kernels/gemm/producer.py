@@ -29,6 +29,14 @@ class Producer:
         return Scheduler(self.spec, self.arguments)
 
     @cute.jit
+    def play(self) -> None:
+        if (self.warp == 0) | self.spec.gathers:
+            self.load_operands()
+        if const_expr(self.spec.residual_stages):  # noqa: SIM102 - one test is made while tracing, the other on the GPU
+            if (self.warp >= 1) & (self.warp <= self.spec.loop.consumers):
+                self.load_residuals(self.warp - 1)
+
+    @cute.jit
     def load_operands(self) -> None:
         """Runs ahead of the consumers by as many stages as there are, from one tile into the next."""
         scheduler, ring, cursor = self.scheduler, self.shared.ring, Cursor.start()

@@ -33,11 +33,7 @@ def play(spec: cutlass.Constexpr, mainloop: cutlass.Constexpr, arguments: GemmAr
     if warp < 4:
         if const_expr(spec.register_split):
             cute.arch.setmaxregister_decrease(spec.register_split[0])
-        if (warp == 0) | spec.gathers:
-            Producer(spec, arguments, Shared.of(spec), warp).load_operands()
-        if const_expr(spec.residual_stages):  # noqa: SIM102 - one test is made while tracing, the other on the GPU
-            if (warp >= 1) & (warp <= spec.loop.consumers):
-                Producer(spec, arguments, Shared.of(spec), warp).load_residuals(warp - 1)
+        Producer(spec, arguments, Shared.of(spec), warp).play()
     else:
         if const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])

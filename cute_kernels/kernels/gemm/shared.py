@@ -5,7 +5,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass.cute.nvgpu import warpgroup
+from cutlass.cute.nvgpu import tcgen05, warpgroup
 
 from ...layouts.arithmetic import Index
 from ...layouts.tensor_map import Box
@@ -20,6 +20,9 @@ def _swizzled(element: Any, box: Box, shape: tuple[int, ...], k_major: bool = Tr
     """Tiles `shape` with eight of the box's rows, swizzled as TMA and the MMAs expect."""
     name = ("K_" if k_major else "MN_") + (f"SW{box.swizzle}" if box.swizzle else "INTER")
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], element)
+    if box.swizzle_atom == 32:  # the same rows, swizzled as tcgen05 reads MN-major TF32
+        wide = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.MN_SW128_32B, element)
+        atom = cute.make_composed_layout(wide.inner, 0, atom.outer)
     order = (0, 1, 2) if k_major else (1, 0, 2)
     return cute.coalesce(cute.tile_to_shape(atom, shape, order[: len(shape)]), target_profile=(1,) * len(shape))
 
@@ -120,9 +123,14 @@ class Shared:
         stages = self.spec.residual_stages
         return Ring(self.barriers + 2 * (self.spec.stages + consumer * stages), stages)
 
+    @property
+    def mainloop_words(self) -> cute.Pointer:
+        """The last of shared memory, which the mainloop lays out for itself."""
+        return self.barriers + ((self.spec.shared.end - self.spec.shared.barriers) // 8 - self.spec.loop.own_words)
+
     def initialise_barriers(self) -> None:
         spec, consumers = self.spec, self.spec.loop.consumers
-        self.ring.initialise(1 + WARPGROUP * spec.gathers, consumer_warps=4 if spec.pingpong else 4 * consumers)
+        self.ring.initialise(1 + WARPGROUP * spec.gathers, consumer_warps=spec.loop.releases(spec))
         for consumer in range(consumers):
             self.residual_ring(consumer).initialise(1, consumer_warps=4)
 

@@ -94,8 +94,8 @@ def _store(result: ResultArguments, chunk: Chunk, vector: Vector, words: list[In
     assert result.placement is not None
     row, group, split, channels = result.placement
     shape = (arguments.rows, channels, arguments.order.groups.divisor, arguments.order.count)
-    offset = cute.make_layout(shape, stride=(row, 1, group, split))(
-        (vector.row, vector.channel, tile.group, tile.split)
-    )
+    # One address serves a thread's whole row: the rest is each instruction's immediate.
+    first = (vector.row, vector.channel - vector.beyond, tile.group, tile.split)
+    pointer = result.memory + cute.make_layout(shape, stride=(row, 1, group, split))(first) + vector.beyond
     inside = vector.has_row & (vector.channel < channels)
-    access.store(result.memory + offset, vector.width * access.element_bytes(result.memory), words, inside)
+    access.store(pointer, vector.width * access.element_bytes(result.memory), words, inside)

@@ -10,7 +10,7 @@ from ...architectures import Architecture, Gpu
 from ...layouts.arithmetic import round_up
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
-from ...specs.mainloops import MAINLOOPS, Mainloop
+from ...specs.mainloops import MAINLOOPS, TCGEN05, Mainloop
 from ..contraction import Pass
 from .lowering import Demands, Lowering
 
@@ -19,6 +19,10 @@ _COOPERATIVE = ((128, 256), (256, 128), (128, 192), (128, 160), (256, 160), (256
 _PINGPONG = ((192, 128), (128, 192), (128, 160), (128, 128), (192, 96), (128, 96), (192, 64), (128, 64))
 _NARROW = ((256, 32), (256, 8), (64, 256), (64, 192), (64, 128), (64, 96), (64, 64), (64, 32), (64, 16), (64, 8))
 TILES = (*((*tile, False) for tile in _COOPERATIVE), *((*tile, True) for tile in (*_PINGPONG, *_NARROW)))
+# An MMA of 64 rows would leave half of the tensor cores idle.
+TCGEN05_TILES = tuple(
+    (m, n, True) for n in (256, 192, 160, 128, 96, 64, 32, 16) for m in (256, 128) if m * n <= 256 * 128
+)
 
 
 class Configuration(NamedTuple):
@@ -41,7 +45,8 @@ class Configuration(NamedTuple):
 def mainloops(lowering: Lowering, arch: Architecture) -> list[Mainloop]:
     """Those that can run it, the fastest first. Neither operand of wgrad is K-major."""
     dtype, transposes = lowering.contraction.dtype, lowering.computes is Pass.WGRAD
-    return [each for each in MAINLOOPS.values() if each.runs_on(arch) and (each.can_transpose(dtype) or not transposes)]
+    able = [each for each in MAINLOOPS.values() if each.runs_on(arch) and (each.can_transpose(dtype) or not transposes)]
+    return [each for each in able if each is not TCGEN05 or lowering.route != "gather"]
 
 
 def b_run(lowering: Lowering, tile_n: int) -> int:
@@ -68,7 +73,7 @@ def multicasts(lowering: Lowering, gpu: Gpu, config: Configuration) -> tuple[str
 
 def configurations(lowering: Lowering, arch: Architecture, mainloop: Mainloop) -> Iterator[Configuration]:
     """Every legal tile and K step, longest step first, without multicast."""
-    for tile_m, tile_n, pingpong in TILES:
+    for tile_m, tile_n, pingpong in TCGEN05_TILES if mainloop is TCGEN05 else TILES:
         run = b_run(lowering, tile_n)
         for step_bytes in (128, 64, 32):
             config = Configuration(tile_m, tile_n, step_bytes // lowering.element_bytes, pingpong, mainloop.name, run)

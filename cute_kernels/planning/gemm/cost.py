@@ -9,7 +9,7 @@ from ...epilogue.results import trees_of
 from ...problems.tasks import Product, Task
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import GemmSpec
-from ...specs.mainloops import SLAB, WARPGROUP, WarpMma
+from ...specs.mainloops import WARPGROUP, WarpMma
 from ..plans import Plan
 from .configurations import Configuration, multicasts
 from .lowering import Lowering
@@ -116,7 +116,9 @@ class GemmCost:
         if isinstance(loop, WarpMma):  # each warp reads B once
             cycles = bound(arch.warp_macs_per_cycle, 4 * spec.tile_m // spec.consumer_rows)
             return cycles * (SINGLE_BUFFER_PENALTY if loop.buffers == 1 else 1) + FENCE_CYCLES
-        return max(bound(arch.peak_macs_per_cycle, spec.tile_m // SLAB), CONSUMER_STEP_CYCLES)  # and wgmma once a slab
+        return max(
+            bound(arch.peak_macs_per_cycle, spec.tile_m // spec.slab), CONSUMER_STEP_CYCLES
+        )  # others once a slab
 
     def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: float) -> float:
         """One tile: its traffic with L2, or the producer's instructions."""

@@ -7,7 +7,6 @@ from ...layouts.arithmetic import Wide, ceil_div, round_up
 from ...layouts.phases import Phases
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments, ResultArguments, ResultPlacement
-from ...specs.mainloops import SLAB
 from ..contraction import Pass
 from ..plans import PlanBuilder, Scalar
 from ..region import Region
@@ -114,7 +113,7 @@ def _launch(
         return ResultArguments(matrix.pointer, ResultPlacement(row, group, split, matrix.shape[0]))
 
     reductions = lowering.contraction.reductions if spec.statistics else None
-    partials = reductions and reductions.partials(builder, lowering.pixels, SLAB, lowering.phases)
+    partials = reductions and reductions.partials(builder, lowering.pixels, spec.slab, lowering.phases)
     arguments = GemmArguments(
         a=inputs.a,
         b=inputs.b,

@@ -67,7 +67,7 @@ class _Scorer:
         lowering, pieces = self.lowering, len(self.route.lowerings)
         layers, facts = lowering.phases * lowering.contraction.groups, {}
         for tile in tiles:
-            config = tile.config
+            config, loop = tile.config, tile.spec.loop
             tile_m, tile_n, box = config.tile_m, config.tile_n, (config.tile_k, config.run)
             if box not in facts:
                 facts[box] = (
@@ -77,7 +77,8 @@ class _Scorer:
                 )
             m, n, steps, before = facts[box]
             if not plausible or (
-                (tile_m <= 2 * m or tile_m <= 64) and (tile_n <= 2 * n or tile_n <= max(config.run, 8))
+                (tile_m <= 2 * m or tile_m <= loop.slab)
+                and (tile_n <= 2 * n or tile_n <= max(config.run, loop.least_columns))
             ):
                 count = -(-m // tile_m) * -(-n // tile_n) * layers
                 at_least = self.cost.at_least(tile.step_cycles * steps, count, self._may_gain_from_splits(count, steps))

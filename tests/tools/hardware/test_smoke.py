@@ -35,10 +35,10 @@ def probing(request):
     feature = feature_of(request.node.nodeid)
 
     @contextmanager
-    def probe(needs):
+    def probe(needs, arch="sm_90a"):
         tests = [name.removeprefix("test_") for name in globals() if name.startswith("test_")]
         assert {*FEATURES} <= {*tests} and needs <= {*tests[: tests.index(feature)]}
-        with on_gpu(sm_count=2, probed=feature) as gpu:
+        with on_gpu(arch, sm_count=2, probed=feature) as gpu:
             yield gpu
             assert active_driver().used - needs == {feature} & {*FEATURES} and len(gpu.launches) == 1
 
@@ -70,6 +70,11 @@ def test_wgmma(probing):
 def test_warp_mma(probing):
     with probing({"launch"}) as gpu:
         check(gpu, THIN, "swapped", tile_n=16, mainloop="mma_double")
+
+
+def test_tcgen05(probing):
+    with probing({"launch"}, "sm_100a") as gpu:
+        check(gpu, THIN, "swapped", tile_m=128, tile_n=16, mainloop="tcgen05")
 
 
 def test_tma_store(probing):

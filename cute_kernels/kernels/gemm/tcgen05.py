@@ -1,0 +1,130 @@
+"""The Blackwell mainloop: one thread issues the MMAs, which read shared memory and accumulate in tensor memory.
+
+warp 0      loaders -> ring of stages -> warp 3: MMAs --+--> accumulator 0 -> warpgroup 1: epilogue -> store
+                                                        +--> accumulator 1 -> warpgroup 2: epilogue -> store
+warps 1, 2  residual chunks -> a ring for each consumer ----------------------------------^
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+
+from ...layouts.arithmetic import Index
+from ...specs.gemm import GemmSpec
+from ...specs.gemm_arguments import GemmArguments
+from ...specs.mainloops import MMA_K_BYTES
+from .chunks import chunks_of
+from .epilogue import GemmEpilogue, Progress
+from .producer import Producer
+from .ring import Cursor
+from .scheduler import Scheduler
+from .shared import Shared, operand_type
+from .tensor_memory import TensorAccumulators, TensorMemory, fence
+
+_ISSUING_WARP = 3
+
+
+class Tcgen05Mainloop:
+    @staticmethod
+    def set_up(spec: GemmSpec, shared: Shared, warp: Int32) -> None:
+        # Before any dependent is released, lest a waiting successor take the columns.
+        cutlass.if_generate(warp == _ISSUING_WARP, TensorMemory(spec, shared).allocate)
+
+    @staticmethod
+    def play(spec: GemmSpec, arguments: GemmArguments, warp: Int32) -> None:
+        _play(spec, arguments, warp)
+
+
+@cute.jit
+def _play(spec: cutlass.Constexpr, arguments: GemmArguments, warp: Int32) -> None:
+    fence("after")
+    if warp < 4:
+        cute.arch.setmaxregister_decrease(spec.register_split[0])
+        if warp == _ISSUING_WARP:
+            Issuer(spec, arguments, Shared.of(spec)).run()
+        else:
+            Producer(spec, arguments, Shared.of(spec), warp).play()
+    else:
+        cute.arch.setmaxregister_increase(spec.register_split[1])
+        _finish_tiles(spec, arguments, warp)
+
+
+def _tiled_mma(spec: GemmSpec) -> cute.TiledMma:
+    majors = [OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in spec.transposes]
+    shape = (spec.slab, spec.tile_n, MMA_K_BYTES // spec.element_bytes)
+    form = (shape, tcgen05.CtaGroup.ONE, tcgen05.OperandSource.SMEM, *majors)
+    op = tcgen05.MmaTF32Op(*form) if spec.tf32 else tcgen05.MmaF16BF16Op(operand_type(spec), cutlass.Float32, *form)
+    return cute.make_tiled_mma(op)
+
+
+@dataclass(frozen=True)
+class Issuer:
+    """Never waits for an MMA: commits release the stages and announce the accumulators as the tensor cores finish."""
+
+    spec: GemmSpec
+    arguments: GemmArguments
+    shared: Shared
+
+    @cute.jit
+    def run(self) -> None:
+        scheduler, ring = Scheduler(self.spec, self.arguments), self.shared.ring
+        memory, operands = TensorMemory(self.spec, self.shared), self._descriptors()
+        cursor, turn, start = Cursor.start(), Cursor.start(), memory.start()
+        for index in cutlass.range(scheduler.first, scheduler.end, scheduler.stride, unroll=1):
+            memory.ring.wait_empty(turn)
+            fence("after")
+            for step in cutlass.range(scheduler.tile(index).steps, unroll=1):
+                ring.wait_full(cursor)
+                fence("after")
+                self._multiply(start + memory.column(turn.stage, 0), operands, cursor.stage, accumulate=step > 0)
+                _commit(ring.empty(cursor.stage), self.spec.cluster)
+                cursor = ring.next(cursor)
+            _commit(memory.ring.full(turn.stage), 1)
+            turn = memory.ring.next(turn)
+        memory.ring.drain(turn)
+        fence("after")
+        memory.free()
+
+    def _descriptors(self) -> tuple[cute.Tensor, cute.Tensor]:
+        spec, mma = self.spec, _tiled_mma(self.spec)
+        a = self.shared.a.matrix(not spec.a.run, 0, spec.tile_m)
+        b = self.shared.b.matrix(not spec.b.run, 0, spec.tile_n)
+        whole = mma.get_slice(0)
+        return mma.make_fragment_A(whole.partition_A(a)), mma.make_fragment_B(whole.partition_B(b))
+
+    def _multiply(
+        self, start: cute.Pointer, operands: tuple[cute.Tensor, ...], stage: Index, accumulate: Index
+    ) -> None:
+        spec, mma, (a, b) = self.spec, _tiled_mma(self.spec), operands
+        slab = mma.make_fragment_C(mma.partition_shape_C((spec.slab, spec.tile_n))).layout
+        slabs = cute.make_layout((slab.shape[0], spec.slabs, 1), stride=(slab.stride[0], spec.tile_n, 0))
+        c = cute.make_tensor(start, slabs)
+        for k in range(spec.mma_steps):
+            mma.set(tcgen05.Field.ACCUMULATE, accumulate if k == 0 else True)
+            cute.gemm(mma, c, a[None, None, k, stage], b[None, None, k, stage], c)
+
+
+def _commit(barrier: cute.Pointer, ctas: int) -> None:
+    """Arrives on this barrier of each of the cluster's first CTAs once the MMAs issued so far have finished."""
+    with cute.arch.elect_one():  # always the lane that issued them
+        tcgen05.commit(barrier, cutlass.Int16(2**ctas - 1) if ctas > 1 else None)
+
+
+@cute.jit
+def _finish_tiles(spec: cutlass.Constexpr, arguments: GemmArguments, warp: Int32) -> None:
+    consumer, shared, scheduler = (warp >> 2) - 1, Shared.of(spec), Scheduler(spec, arguments)
+    memory, epilogue = TensorMemory(spec, shared), GemmEpilogue(spec, arguments, shared, consumer, warp % 4 == 0)
+    first, stride, _ = scheduler.share(consumer)
+    lap, progress, start = Int32(0), Progress.start(), Int32(memory.start().toint())
+    for index in cutlass.range(first, scheduler.end, stride, unroll=1):
+        tile = scheduler.tile(index)
+        chunks = chunks_of(spec, arguments, tile, 0)
+        fetched = epilogue.prefetch(chunks[0])
+        memory.ring.wait_full(Cursor(consumer, lap))
+        fence("after")
+        progress = epilogue.run(TensorAccumulators(memory, start, consumer, tile.steps > 0), chunks, fetched, progress)
+        lap ^= 1
+    epilogue.finish()
