@@ -27,7 +27,12 @@ class Cta:
         self.cluster, self.rank, self.indices, self.copies = cluster, rank, indices, len(indices)
         self.first_warp = rank * threads // WARP
         self.shared = SharedMemory(
-            rank, launch.shared_bytes, self.copies, launch.program.narrowest_shared_store, cluster.clocks
+            rank,
+            launch.shared_bytes,
+            self.copies,
+            launch.program.narrowest_shared_store,
+            cluster.clocks,
+            launch.record.traffic,
         )
         self.mbarriers, self.named_barriers = {}, {}
         self.last_barrier_uses = {}  # by number: the last use of a named barrier that ended

@@ -48,6 +48,7 @@ class SimulatedGpu:
     def __init__(self, arch, sm_count, seed, only_blocks, edit_ptx, edit_map):
         self._arch, self._capability, self._sm_count = arch, _capability(arch), sm_count
         self.launches = []
+        self.lists_accesses = False  # set it to read a launch's `traffic.l2_bytes`
         self._random = Random(seed)
         self._only_blocks, self._edit_ptx, self._edit_map = only_blocks, edit_ptx, edit_map
         self._one_launch_at_a_time = threading.Lock()
@@ -107,7 +108,7 @@ class SimulatedGpu:
                 f"{kernel.program.symbol} was loaded for {kernel.shared_bytes} shared bytes: {geometry}"
             )
         with self._one_launch_at_a_time:
-            launch = Launch(kernel.program, geometry, parameters, tensors, self._random)
+            launch = Launch(kernel.program, geometry, parameters, tensors, self._random, self.lists_accesses)
             blocks = list(self._only_blocks(geometry)) if self._only_blocks else range(geometry.grid)
             if self._only_blocks and not all(0 <= block < geometry.grid for block in blocks):
                 raise InvalidLaunch(f"only_blocks gave {blocks} for a grid of {geometry.grid}")

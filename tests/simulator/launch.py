@@ -13,6 +13,7 @@ from .cluster import Cluster
 from .errors import InvalidLaunch
 from .global_memory import GlobalMemory, Span
 from .threads import WARP
+from .traffic import Traffic
 
 _BATCH_THREADS = 8192  # enough to hide the cost of a numpy call, few enough to stay in cache
 
@@ -31,6 +32,7 @@ class LaunchRecord:
 
     symbol: str
     geometry: Geometry
+    traffic: Traffic = field(default=None, compare=False)
     macs: int = 0  # multiply-adds issued to the tensor cores
     bank_conflicts: Counter = field(default_factory=Counter)  # extra wavefronts, by "ld.shared", "stmatrix", ...
     instructions: Counter = field(default_factory=Counter)  # issues by a warp, by whole opcode
@@ -41,7 +43,7 @@ class LaunchRecord:
 
 
 class Launch:
-    def __init__(self, program, geometry, parameters, tensors, random):
+    def __init__(self, program, geometry, parameters, tensors, random, lists_accesses=False):
         self.grid_shape = getattr(geometry, "grid_shape", (geometry.grid, 1, 1))
         self.cluster_shape = getattr(geometry, "cluster_shape", (geometry.cluster, 1, 1))
         _check_geometry(program, geometry, self.grid_shape, self.cluster_shape)
@@ -52,7 +54,7 @@ class Launch:
         spans = [Span(t.data_ptr(), t.element_size(), t.shape, t.stride()) for t in tensors if t.numel()]
         self.memory = GlobalMemory(spans + [Span(table.ctypes.data, table.nbytes) for table in program.tables])
         self.tensor_maps = {}  # by address
-        self.record = LaunchRecord(program.symbol, geometry)
+        self.record = LaunchRecord(program.symbol, geometry, Traffic(lists_accesses))
         self.visits = [0] * len(program.blocks)  # by warps
 
     def run(self, blocks):

@@ -58,12 +58,12 @@ class SharedMemory:
     by chunk. Each record is an agent and a time: see clocks.py. Addresses hold the rank; `start` and `stop` do not.
     """
 
-    def __init__(self, rank, size, copies, granule, clocks):
+    def __init__(self, rank, size, copies, granule, clocks, traffic):
         self.rank, self.base, self.stop = rank, rank << RANK_SHIFT, SHARED_START + size
         self.pitch = -(-self.stop // _BANK_ROW) * _BANK_ROW
         self.bytes = np.full(self.pitch * copies, 0xFF, np.uint8)  # NaN in every float format
         self.chunks = self.bytes.view(UNIT[CHUNK])
-        self.granule, self.clocks = granule, clocks
+        self.granule, self.clocks, self._traffic = granule, clocks, traffic
         self._ordinary = range(0)  # covers every ordinary access so far
         self._writer = self._written_at = self._read_at = None
         self._last_write, self._last_read = np.zeros((2, clocks.warps), np.int32)  # anywhere, by each warp
@@ -160,6 +160,7 @@ class SharedMemory:
         self.check_range(start, stop)
         self._check_mbarriers(units, size, start, stop)
         team.launch.record.bank_conflicts[opcode] += conflicts
+        self._traffic.shared_bytes += size * lanes.count
         team.unfenced |= lanes.mask
         if not self._ordinary:
             granules = len(self.bytes) // self.granule
@@ -209,6 +210,7 @@ class SharedMemory:
         """`chunks` is a slice or an array within bytes `start` to `stop`. The read ends at `agent`'s `time`."""
         self.check_range(start, stop)
         self._check_mbarriers(chunks, CHUNK, start, stop)
+        self._traffic.shared_bytes += stop - start if isinstance(chunks, slice) else chunks.size * CHUNK
         self._check_loads(chunks, known, ReadBeforeWait)
         if start < self._ordinary.stop and self._ordinary.start < stop:
             self._check_fenced_writes(chunks, known, ReadBeforeWait)
@@ -218,6 +220,7 @@ class SharedMemory:
 
     def begin_asynchronous_write(self, start, stop, known, agent):
         self.check_range(start, stop)
+        self._traffic.shared_bytes += stop - start
         chunks = slice(start // CHUNK, stop // CHUNK)
         self._check_mbarriers(chunks, CHUNK, start, stop)
         if self._loader is None:

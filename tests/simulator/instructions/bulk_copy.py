@@ -110,6 +110,7 @@ def _load(ins):
             if signalled is not cta:
                 raise IllegalOperation(f"a load's target has rank {cta.rank}, and its mbarrier rank {signalled.rank}")
             barriers = [team.cluster.cta(rank).mbarrier(team, lanes, place) for rank in ranks]
+            team.launch.record.traffic.box_bytes += copy.bytes
             for barrier in barriers:
                 shared = barrier.cta.shared
                 shared.begin_asynchronous_write(start, start + copy.bytes, team.clock[lane // WARP], barrier.agent)
@@ -177,6 +178,7 @@ def _store(ins):
         chunks = slice(start // CHUNK, stop // CHUNK)
         team.cta.shared.begin_asynchronous_read(chunks, start, stop, queue.clock, queue.agent, group)
         team.cta.obligations[queue.agent] = group
+        team.launch.record.traffic.box_bytes += copy.bytes
         queue.unread.append((group, chunks, partial(write, team, lanes, copy, coordinates)))
 
     def write(team, lanes, copy, coordinates, chunks):

@@ -77,6 +77,7 @@ def load(path, space, addresses, size):
         return np.frombuffer(data, UNIT[size], len(data) // size).take(units)
     if space == "global":
         team.cluster.check_global_access(team, path.lanes)
+    team.launch.record.traffic.note("load", addresses, size)
     return team.launch.memory.load(addresses, size)
 
 
@@ -88,6 +89,7 @@ def store(path, space, addresses, data):
         team.local.view(data.dtype)[_local_units(path, addresses, data.itemsize)] = data
     elif space == "global":
         team.cluster.check_global_access(team, path.lanes)
+        team.launch.record.traffic.note("store", addresses, data.itemsize)
         team.launch.memory.store(addresses, data)
     else:
         raise IllegalOperation(f"a store to {space} memory")
