@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from .arithmetic import Index, Wide, choose, within
+from .arithmetic import Index, Wide, ceil_div, choose, within
 from .fast_divmod import INDEX_LIMIT, FastDivmod, unravel
 from .tensor_map import MAX_TRAVERSAL_STRIDE, Box, Im2colMap, corner_range, legal_strides, offset_range
 
@@ -22,6 +22,22 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     padding: int  # before the first input; the padding after the last follows from `outputs`
+
+    @property
+    def inputs_read(self) -> int:
+        """A stride may skip some. Each tap reads a run of one residue's positions, and the runs come in order."""
+        count, ends = 0, dict[int, int]()
+        for tap in range(self.taps):
+            first, residue = divmod(tap * self.dilation - self.padding, self.stride)
+            end = min(first + self.outputs, ceil_div(self.extent - residue, self.stride))
+            count += max(end - max(first, ends.get(residue, 0)), 0)
+            ends[residue] = max(end, 0)
+        return count
+
+
+def pixels_read(axes: Sequence[Axis]) -> int:
+    """Of one image."""
+    return prod(axis.inputs_read for axis in axes)
 
 
 class Walk(NamedTuple):

@@ -1,5 +1,6 @@
 """Where partial statistics lie: one fixed slot for each block of rows and each sample that the block touches."""
 
+from math import gcd
 from typing import NamedTuple
 
 from .arithmetic import Index, ceil_div, choose, within
@@ -22,6 +23,13 @@ class Slots(NamedTuple):
     def of(cls, rows: int, samples: int, block_rows: int, layers: int = 1) -> "Slots":
         extents = FastDivmod.of(max(rows // samples, 1)), FastDivmod.of(block_rows)
         return cls(rows, *extents, layers if rows else 0, ceil_div(rows, block_rows) + samples - 1)
+
+    @property
+    def used(self) -> int:
+        """On the host: one for each block, and one more for each sample that starts within a block."""
+        block, starts = self.block_rows.divisor, max(self.rows // self.sample_rows.divisor - 1, 0)
+        aligned = starts // (block // gcd(block, self.sample_rows.divisor))
+        return self.layers * (ceil_div(self.rows, block) + starts - aligned)
 
     def slot(self, layer: Index, block: Index, sample: Index) -> Index:
         return layer * self.per_layer + block + sample

@@ -106,6 +106,8 @@ def _size_to_json(answers: list[_Answer]) -> dict[str, Any]:
                 "purpose": launch.purpose,
                 "grid": launch.grid,
                 "macs": launch.macs,
+                "l2_bytes": launch.traffic.l2_bytes,
+                "shared_memory_bytes": launch.traffic.shared_bytes,
             }
             for answer in answers
             for launch in answer.lookup.launches

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..epilogue import ACCUMULATOR, GATE, IDENTITY, Epilogue, Expr, Result, operand
 from ..epilogue.results import Results, operands_read, reads_gate, trees_of
-from ..layouts.im2col import Axis
+from ..layouts.im2col import Axis, pixels_read
 from ..problems import ConvProblem
 from ..problems.tasks import Forward, InputGradient, Product, WeightGradient
 from ..problems.tensor_type import dense_strides
@@ -59,6 +59,13 @@ class Contraction:
     def source(self) -> Region:
         """What the filter slides over."""
         return self.features if self.computes is Pass.DGRAD else self.image
+
+    @property
+    def image_bytes(self) -> int:
+        """Those that are moved: a dgrad writes them all, and the other passes read only what their taps reach."""
+        if self.computes is Pass.DGRAD or not self.axes:
+            return self.image.nbytes
+        return self.image.shape[0] * pixels_read(self.axes) * self.image.shape[-1] * self.image.element_bytes
 
     @property
     def dtype(self) -> str:

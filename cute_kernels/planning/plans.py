@@ -1,6 +1,6 @@
 """Plans: launches as data, with buffers in place of addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,6 +54,22 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The bytes that a launch loads and stores. docs/planning.md says how they are counted."""
+
+    l2_bytes: int = 0
+    shared_bytes: int = 0
+
+    @classmethod
+    def of(cls, regions: Iterable[Region]) -> "Traffic":
+        """Of threads that read or write these."""
+        return cls(sum(region.distinct_bytes for region in regions))
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.l2_bytes + other.l2_bytes, self.shared_bytes + other.shared_bytes)
+
+
+@dataclass(frozen=True)
 class Launch:
     """Every kernel is launched as a programmatic dependent, so it waits before it touches global memory."""
 
@@ -63,6 +79,7 @@ class Launch:
     purpose: str  # a few words for `lookup`
     macs: int = 0  # tensor-core multiply-adds issued, padding included
     occupied_macs: int = 0  # the same, counting the idle SMs of the last wave as busy
+    traffic: Traffic = Traffic()
 
 
 @dataclass(frozen=True)
@@ -103,11 +120,18 @@ class PlanBuilder:
         return Region(self._first_workspace + len(self._workspaces) - 1, dtype, tuple(shape), dense_strides(shape))
 
     def launch(
-        self, spec: KernelSpec, grid: int, arguments: Any, purpose: str, macs: int = 0, occupied_macs: int = 0
+        self,
+        spec: KernelSpec,
+        grid: int,
+        arguments: Any,
+        purpose: str,
+        traffic: Traffic,
+        macs: int = 0,
+        occupied_macs: int = 0,
     ) -> None:
         if len(self._launches) == MAX_LAUNCHES:
             raise UnsupportedProblem(f"it would take over {MAX_LAUNCHES} launches to {purpose}; merge some of its axes")
-        self._launches.append(Launch(spec, grid, tuple(flatten(arguments)), purpose, macs, occupied_macs))
+        self._launches.append(Launch(spec, grid, tuple(flatten(arguments)), purpose, macs, occupied_macs, traffic))
 
     def finish(self, choice: Choice) -> Plan:
         return Plan(choice, tuple(self._workspaces), tuple(self._launches))

@@ -36,6 +36,11 @@ class Region(NamedTuple):
         return self.size * self.element_bytes
 
     @property
+    def distinct_bytes(self) -> int:
+        """Without the repeats of a broadcast."""
+        return prod(size if step else min(size, 1) for size, step in zip(self.shape, self.strides)) * self.element_bytes
+
+    @property
     def alignment(self) -> int:
         """Of the first element, in bytes, up to 16."""
         return gcd(self.buffer_alignment, self.offset * self.element_bytes)

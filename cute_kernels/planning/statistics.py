@@ -18,8 +18,9 @@ from ..specs.statistics import (
     PerChannel,
     Statistic,
     planes,
+    scratch_bytes,
 )
-from .plans import PlanBuilder, scalars_of
+from .plans import PlanBuilder, Traffic, scalars_of
 from .region import Region
 
 MOST_ROWS = 2**30
@@ -63,6 +64,11 @@ class Reductions(NamedTuple):
         blocks = Blocks(self.partials(builder, rows, BLOCK_ROWS), FastDivmod.of(across), vectors)
         return blocks, across * ceil_div(rows, BLOCK_ROWS)
 
+    def traffic(self, partials: PartialStatistics, across: int = 0) -> Traffic:
+        """Of writing the slots, each from `across` warpgroups' exchanges through shared memory, or of reading them."""
+        values, used = planes(self.statistics), partials.slots.used
+        return Traffic(used * (values * partials.channels + 1) * 4, used * across * scratch_bytes(self.statistics))
+
     def merge(self, builder: PlanBuilder, partials: PartialStatistics) -> None:
         (samples, channels), group = self.regions[0].shape, self.group
         centred = tuple(each.centred for each in self.statistics)
@@ -84,7 +90,10 @@ class Reductions(NamedTuple):
             tuple(map(_per_channel, self.operands)),
             scalars_of(self.finishes),
         )
-        builder.launch(spec, samples * spans, arguments, "merge the statistics")
+        exchanges = samples * spans * lanes * (2 * arguments.depth - 1 + min(group, lanes))
+        traffic = self.traffic(partials) + Traffic.of((*self.regions, *self.operands))
+        traffic += Traffic(shared_bytes=exchanges * spec.shared_bytes // spec.threads)
+        builder.launch(spec, samples * spans, arguments, "merge the statistics", traffic)
 
 
 def _per_channel(region: Region) -> PerChannel:

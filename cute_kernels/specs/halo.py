@@ -170,7 +170,7 @@ class HaloSpec(GemmSpec):
         """Bytes of shared memory. Each warp reads its own lines, and B too unless wgmma does so once a slab."""
         warps, steps = self.tile_m // (STRIP * self.slabs), self.bundle.steps if self.bundle else self.mma_steps
         lines = warps * len(self.halo.lines(self.slabs)) * steps * STRIP * MMA_K * self.element_bytes
-        readers = self.tile_m // (4 * STRIP) if self.mainloop == "wgmma" else warps
+        readers = MAINLOOPS[self.mainloop].readers_of_b(self.tile_m, self.consumer_rows)
         return self.taps[0] * (lines + readers * self.weight_stage_bytes)
 
     # Shared memory and TMA

@@ -69,6 +69,10 @@ class Mainloop:
         """
         return ((4, 8, 4), (2, 2, columns // 8)), ((2 * SLAB, 1, 16), (SLAB, 8, 8 * SLAB))
 
+    def readers_of_b(self, tile_m: int, consumer_rows: int) -> int:
+        """How often a stage of B is read from shared memory: once for each slab."""
+        return tile_m // self.slab
+
     def accumulators(self, tile: TileFacts) -> int:
         """Registers of a consumer's thread."""
         return tile.consumer_rows * tile.tile_n // WARPGROUP
@@ -116,6 +120,10 @@ class WarpMma(Mainloop):
 
     def rules(self, tile: TileFacts) -> dict[str, bool]:
         return {"the fragments rotate a whole number of times a step": tile.mma_steps % self.buffers == 0}
+
+    def readers_of_b(self, tile_m: int, consumer_rows: int) -> int:
+        """Once by each warp."""
+        return 4 * tile_m // consumer_rows
 
     def fragment_registers(self, tile: TileFacts) -> int:
         fragments = self.buffers * (tile.tile_n // 4 + tile.consumer_rows // 16)

@@ -1,12 +1,15 @@
 """The cost model. It only ranks choices: none of its times is a measurement. docs/planning.md has the sources."""
 
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 from ...architectures import Gpu
 from ...epilogue import OPERATIONS, Epilogue
 from ...epilogue.results import trees_of
-from ...problems.tasks import Product, Task
+from ...layouts.im2col import pixels_read
+from ...problems import ConvProblem
+from ...problems.tasks import Forward, InputGradient, Product, Task
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import GemmSpec
 from ...specs.mainloops import WARPGROUP, WarpMma
@@ -53,8 +56,8 @@ class GemmCost:
         self.result_size = contraction.results[0].size << contraction.gated  # in accumulators
         written = sum(region.element_bytes for region in contraction.results)
         self.result_bytes = (written + lowering.element_bytes * sum(contraction.full_size)) / (1 + contraction.gated)
-        tensors = (contraction.image, contraction.filters, contraction.features)
-        self.tensor_bytes = sum(region.nbytes for region in (*tensors, *contraction.results[1:], *contraction.operands))
+        tensors = (contraction.filters, contraction.features, *contraction.results[1:], *contraction.operands)
+        self.tensor_bytes = contraction.image_bytes + sum(region.nbytes for region in tensors)
 
     def seconds(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int, partial: bool) -> float:
         """`spec` is the configuration's, multicast aside. With `partial`, a second launch finishes its sums."""
@@ -108,17 +111,12 @@ class GemmCost:
     def _math_cycles(self, spec: GemmSpec) -> float:
         """One K step: the tensor cores, or the shared-memory reads that feed them."""
         arch, loop, step_bytes = self.gpu.arch, spec.loop, spec.tile_k * spec.element_bytes
-
-        def bound(macs_per_cycle: int, readers_of_b: int) -> float:
-            mma = spec.tile_m * spec.tile_n * step_bytes / 2 / macs_per_cycle
-            return max(mma, (spec.tile_m + readers_of_b * spec.tile_n) * step_bytes / SHARED_BYTES_PER_CYCLE)
-
-        if isinstance(loop, WarpMma):  # each warp reads B once
-            cycles = bound(arch.warp_macs_per_cycle, 4 * spec.tile_m // spec.consumer_rows)
+        rows = spec.tile_m + loop.readers_of_b(spec.tile_m, spec.consumer_rows) * spec.tile_n
+        macs, reads = spec.tile_m * spec.tile_n * step_bytes / 2, rows * step_bytes / SHARED_BYTES_PER_CYCLE
+        if isinstance(loop, WarpMma):
+            cycles = max(macs / arch.warp_macs_per_cycle, reads)
             return cycles * (SINGLE_BUFFER_PENALTY if loop.buffers == 1 else 1) + FENCE_CYCLES
-        return max(
-            bound(arch.peak_macs_per_cycle, spec.tile_m // spec.slab), CONSUMER_STEP_CYCLES
-        )  # others once a slab
+        return max(macs / arch.peak_macs_per_cycle, reads, CONSUMER_STEP_CYCLES)
 
     def _load_cycles(self, config: Configuration, tiling: Tiling, steps: float, result_bytes: float) -> float:
         """One tile: its traffic with L2, or the producer's instructions."""
@@ -154,11 +152,23 @@ class Estimate(NamedTuple):
     bound: str  # "tensor cores" or "memory"
 
 
+def _skipped_bytes(task: Task) -> int:
+    """Of an image that is read, the pixels that no tap reaches: three quarters, under a 1x1 filter of stride 2."""
+    if not (isinstance(task, Product) and isinstance(problem := task.problem, ConvProblem)):
+        return 0
+    if isinstance(task, Forward if problem.transposed else InputGradient):
+        return 0
+    batch, channels, *extents = problem.product if problem.transposed else problem.input
+    return batch * channels * (prod(extents) - pixels_read(problem.axes)) * DTYPE_BYTES[problem.dtype]
+
+
 def estimate(task: Task, plan: Plan, gpu: Gpu) -> Estimate:
     """The roofline is the task's: each tensor crosses the memory bus once, and the tensor cores run at their peak."""
     arch = gpu.arch
     occupied = sum(launch.occupied_macs for launch in plan.launches)
-    memory = sum(tensor.nbytes for tensor in (*task.inputs, *task.outputs)) / arch.memory_bytes_per_second
+    memory = (
+        sum(tensor.nbytes for tensor in (*task.inputs, *task.outputs)) - _skipped_bytes(task)
+    ) / arch.memory_bytes_per_second
     compute = 0.0
     if occupied and isinstance(task, Product):
         rate = arch.peak_macs_per_cycle * gpu.sm_count * arch.clock_hz * 2 / DTYPE_BYTES[task.problem.dtype]

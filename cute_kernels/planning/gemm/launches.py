@@ -8,7 +8,7 @@ from ...layouts.phases import Phases
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments, ResultArguments, ResultPlacement
 from ..contraction import Pass
-from ..plans import PlanBuilder, Scalar
+from ..plans import PlanBuilder, Scalar, Traffic
 from ..region import Region
 from ..simt.copies import copy
 from ..simt.pointwise import pointwise
@@ -16,6 +16,7 @@ from .configurations import Configuration
 from .lowering import Lowering
 from .staging import Stager, addressable, as_rows, by_group, tiled_argument, vector_channels
 from .tiling import Tiling
+from .traffic import epilogue_traffic, step_traffic
 
 
 def is_partial(lowerings: Sequence[Lowering], splits: int) -> bool:
@@ -133,6 +134,11 @@ def _launch(
     )
     macs = tiling.macs(lowering, config)
     occupied = macs * tiling.waves * builder.gpu.sm_count // (tiling.total * tiling.cluster)
-    builder.launch(spec, tiling.clusters * tiling.cluster, arguments, "multiply", macs, occupied)
+    contraction, columns = lowering.contraction, tiling.columns << spec.a.multicast
+    traffic = step_traffic(spec, macs // (spec.tile_m * spec.tile_n * spec.tile_k))
+    traffic += epilogue_traffic(spec, arguments, contraction, results, columns * contraction.groups)
+    if spec.gathers:
+        traffic += Traffic(contraction.features.nbytes if lowering.computes is Pass.DGRAD else contraction.image_bytes)
+    builder.launch(spec, tiling.clusters * tiling.cluster, arguments, "multiply", traffic, macs, occupied)
     if reductions and partials:
         reductions.merge(builder, partials)

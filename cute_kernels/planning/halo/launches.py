@@ -25,7 +25,8 @@ from ...specs.mainloops import SLAB
 from ..contraction import Contraction
 from ..gemm.lowering import Lowering
 from ..gemm.staging import Stager, addressable, as_rows, by_group, tiled_argument, vector_channels
-from ..plans import MapArgument, PlanBuilder, Scalar
+from ..gemm.traffic import epilogue_traffic
+from ..plans import MapArgument, PlanBuilder, Scalar, Traffic
 from ..region import Region
 from ..simt.copies import copy
 from ..simt.traversal import has_aligned_rows
@@ -75,7 +76,13 @@ def plan_halo(builder: PlanBuilder, contraction: Contraction, spec: HaloSpec) ->
     )
     macs = tiling.stages * spec.stage_macs
     occupied = macs * tiles.waves * max(builder.gpu.sm_count, tiles.clusters) // tiles.total
-    builder.launch(spec, tiles.clusters, arguments, "multiply", macs, occupied)
+    pixels, weight_bytes = tiling.stages * spec.halo_bytes, tiling.weight_bytes(spec)
+    loaded = pixels + (contraction.filters.nbytes if spec.bundle else weight_bytes)
+    traffic = Traffic(loaded, pixels + weight_bytes + tiling.stages * spec.stage_reads) + Traffic.of(factors)
+    traffic += epilogue_traffic(spec, arguments, contraction, stager.stored, tiles.columns)
+    if spec.prologue is not None:  # at most: it skips the padding
+        traffic += Traffic(shared_bytes=2 * pixels)
+    builder.launch(spec, tiles.clusters, arguments, "multiply", traffic, macs, occupied)
     if reductions and partials:
         reductions.merge(builder, partials)
     for staged, result in stager.copies:
@@ -95,6 +102,7 @@ class _HaloStager(Stager):
     def __init__(self, builder: PlanBuilder, lowering: Lowering, spec: HaloSpec) -> None:
         super().__init__(builder, lowering, spec)
         self.contraction = replace(self.contraction, groups=1)
+        self.stored: list[Region] = []
         self.copies: list[tuple[Region, Region]] = []
 
     def halo(self, region: Region) -> MapArgument:
@@ -136,6 +144,7 @@ class _HaloStager(Stager):
             self.copies.append((staged.narrow(-1, 0, region.shape[-1]), region))
             target = arranged(staged)
         assert target is not None
+        self.stored.append(target)
         if by_tma:
             return ResultArguments(tiled_argument(target, self.spec.chunk_box), None)
         return ResultArguments(target.pointer, ResultPlacement(Wide(target.strides[1]), Wide(), Wide(), channels))

@@ -8,7 +8,7 @@ from ...layouts.linear import PITCHED, STRIDED, VECTOR_BYTES, JointView, cheapes
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.kernel import KernelSpec
 from ...specs.simt import CopyArguments, CopySpec, Matrix, TransposeArguments, TransposeSpec
-from ..plans import PlanBuilder
+from ..plans import PlanBuilder, Traffic
 from ..region import Region
 from .traversal import LAUNCH_LIMIT, cropped, has_aligned_rows, patches, per_launch, rows_of, simplified, view_of
 
@@ -62,7 +62,7 @@ def _copy_linearly(builder: PlanBuilder, source: Region, destination: Region, pu
     view = JointView.of(destination.shape, (source.strides, destination.strides), spec.rank, spec.vector)
     arguments = CopyArguments(rows_of(source), rows_of(destination), view, count, source.shape[-1], columns)
     per_cta = spec.threads * (1 if spec.vectorised else spec.elements_per_thread)
-    builder.launch(spec, ceil_div(count, per_cta), arguments, purpose)
+    builder.launch(spec, ceil_div(count, per_cta), arguments, purpose, Traffic.of((source, destination)))
 
 
 def _transpose(builder: PlanBuilder, source: Region, destination: Region, purpose: str) -> None:
@@ -72,7 +72,8 @@ def _transpose(builder: PlanBuilder, source: Region, destination: Region, purpos
         written, read = cropped(destination, patch, STRIDED), cropped(source, patch, STRIDED)
         tiles = [_tiles(region._replace(shape=written.shape), spec.tile) for region in (read, written)]
         arguments = TransposeArguments(_matrix(read.move(-1, -2)), _matrix(written), view_of(tiles, STRIDED))
-        builder.launch(spec, tiles[0].size, arguments, purpose)
+        turned = Traffic(shared_bytes=2 * tiles[0].size * spec.tile**2 * spec.element_bytes)
+        builder.launch(spec, tiles[0].size, arguments, purpose, Traffic.of((read, written)) + turned)
 
 
 def _tiles(region: Region, side: int) -> Region:

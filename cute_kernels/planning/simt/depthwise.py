@@ -25,7 +25,7 @@ from ...specs.depthwise import (
 )
 from ...specs.simt import RUN
 from ..contraction import Contraction, Pass
-from ..plans import PlanBuilder, scalars_of
+from ..plans import PlanBuilder, Traffic, scalars_of
 from ..region import Region
 from . import stencils
 from .copies import copy
@@ -134,7 +134,10 @@ def _plan_pixels(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes
         outputs = lines[2 : 2 + len(results)], lines[2 + len(results) :]
         rest: tuple[Any, ...] = reads, writes, tuple(outer[::-1]), scalars_of(spec.epilogue), blocks
         arguments = DepthwiseArguments(lines[0], lines[1], *outputs, threads, count, *rest)
-        builder.launch(spec, grid, arguments, "depthwise convolution")
+        traffic = Traffic.of(batch)
+        if reductions and blocks:
+            traffic += reductions.traffic(blocks.partials, blocks.across.divisor)
+        builder.launch(spec, grid, arguments, "depthwise convolution", traffic)
         if reductions and blocks:
             reductions.merge(builder, blocks.partials)
 
@@ -176,7 +179,8 @@ def _plan_wgrad(builder: PlanBuilder, contraction: Contraction, shapes: _Shapes)
         strips = _view([(batch[0].shape[0], [tensor.strides[0] for tensor in batch]), *strip_modes])
         lines = _line(batch[0]), _line(batch[1]), _line(partials.narrow(0, number * parts, parts))
         arguments = DepthwiseWgradArguments(*lines, *threads, *strips, parts, cover.image, cover.features, outer)
-        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise wgrad")
+        traffic = Traffic.of((*batch, partials.narrow(0, 0, parts)))
+        builder.launch(spec, ceil_div(arguments.count, spec.threads), arguments, "depthwise wgrad", traffic)
     useful = partials.narrow(-2, 0, line.taps).narrow(-1, 0, shapes.channels)
     sum_into(builder, useful, shapes.of_filters(contraction.filters), "sum the partials")
 

@@ -10,7 +10,7 @@ from ...layouts.linear import STRIDED
 from ...problems.tasks import Pointwise
 from ...specs.simt import RUN, Partials, PointwiseArguments, PointwiseSpec
 from ..contraction import Contraction
-from ..plans import PlanBuilder, scalars_of
+from ..plans import PlanBuilder, Traffic, scalars_of
 from ..region import Region
 from ..statistics import Reductions
 from .copies import reordered, transposed_axis
@@ -72,7 +72,10 @@ def pointwise(
             blocks, grid = reductions.blocks(builder, prod(outer[:-1]), outer[-1] * ceil_div(columns, RUN))
             partials = partials and partials._replace(sharing=0)  # a warp's lanes are taken by its rows
         arguments = PointwiseArguments(written, read, partials, view, count, columns, scalars_of(spec.epilogue), blocks)
-        builder.launch(spec, grid, arguments, purpose)
+        traffic = Traffic.of((*part[:tensors], *part[tensors:] * (partials.count if partials else 0)))
+        if reductions and blocks:
+            traffic += reductions.traffic(blocks.partials, blocks.across.divisor)
+        builder.launch(spec, grid, arguments, purpose, traffic)
         if reductions and blocks:
             reductions.merge(builder, blocks.partials)
 

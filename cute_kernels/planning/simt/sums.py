@@ -8,7 +8,7 @@ from ...layouts.arithmetic import Wide, ceil_div, round_up
 from ...layouts.fast_divmod import FastDivmod
 from ...problems.tasks import Sum
 from ...specs.simt import RUN, SumArguments, SumSpec
-from ..plans import PlanBuilder
+from ..plans import PlanBuilder, Traffic
 from ..region import Region
 from .copies import reordered
 from .traversal import BUSY_THREADS, LAUNCH_LIMIT, cropped, patches, per_launch, rows_of, simplified, view_of
@@ -118,4 +118,6 @@ def _launch(builder: PlanBuilder, spec: SumSpec, whole: _Axes, splits: int, spli
             FastDivmod.of(splits),
             Wide(split_pitch),
         )
-        builder.launch(spec, axes.groups * splits, arguments, purpose)
+        joined = axes.groups * splits * (spec.threads - (spec.threads >> axes.depth))  # threads that hand on a total
+        traffic = Traffic(source.distinct_bytes + splits * result.nbytes, 2 * joined * RUN * 4)
+        builder.launch(spec, axes.groups * splits, arguments, purpose, traffic)

@@ -5,10 +5,10 @@ from math import prod
 from ...errors import UnsupportedProblem
 from ...layouts.arithmetic import ceil_div
 from ...layouts.fast_divmod import FastDivmod
-from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk
+from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk, pixels_read
 from ...layouts.linear import VECTOR_BYTES
 from ...specs.simt import UnfoldArguments, UnfoldSpec
-from ..plans import PlanBuilder
+from ..plans import PlanBuilder, Traffic
 from ..region import Region
 from .traversal import BUSY_THREADS, LAUNCH_LIMIT, Patch, cropped, patches
 
@@ -47,4 +47,6 @@ def _launch(builder: PlanBuilder, image: Region, destination: Region, axes: tupl
     view = Im2colView.of(walks, image.shape[0], image.shape[-1])
     bounds = ImageBounds.of(image.shape[::-1], image.strides[::-1], dense_channels=False)
     arguments = UnfoldArguments(image.pointer, destination.pointer, view, bounds, FastDivmod.of(vectors), pixel_step)
-    builder.launch(spec, ceil_div(pixel_step * vectors, spec.threads), arguments, "unfold the image")
+    seen = [Axis(w.extent, w.outputs, w.taps, w.stride, w.offset_step, -w.lower) for w in walks]
+    traffic = Traffic(image.shape[0] * pixels_read(seen) * image.shape[-1] * image.element_bytes + destination.nbytes)
+    builder.launch(spec, ceil_div(pixel_step * vectors, spec.threads), arguments, "unfold the image", traffic)
