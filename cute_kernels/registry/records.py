@@ -21,6 +21,10 @@ _held: dict[Path, Any] = {}  # records, by the paths that they could not be writ
 _changes: Counter[str] = Counter()  # that this process made, by folder
 
 
+def held_records() -> list[Any]:
+    return list(_held.values())
+
+
 @dataclass(frozen=True)
 class _Record:
     task: Task

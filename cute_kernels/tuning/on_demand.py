@@ -12,6 +12,7 @@ from ..architectures import Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..registry import Registry
 from ..registry.files import Unusable
+from ..registry.records import held_records
 from ..runtime.cache import forget_plans
 from .timer import GraphClock, Timer
 from .torch_equivalent import ProductTask
@@ -32,6 +33,11 @@ def can_time(device: torch.device) -> bool:
 def known_fault(task: ProductTask, gpu: Gpu, registry: Registry) -> str | None:
     """What was wrong, if this process checked the task and found no plan right."""
     return _failures.get((registry.path, task, gpu))
+
+
+def unrecorded_findings() -> list[str]:
+    """What this process found by tuning, but no registry's files show."""
+    return [*map(repr, _failures.items()), *map(repr, held_records())]
 
 
 def tune_once(task: ProductTask, gpu: Gpu, registry: Registry, device: torch.device) -> None:

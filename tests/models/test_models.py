@@ -1,6 +1,7 @@
 """Whole models from transformers and diffusers, unmodified."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -130,6 +131,40 @@ def test_pretrained_resnet50_through_the_compile_backend():
     fused = [name for fate in report for name in fate.fused]
     assert (len(report), *map(fused.count, ("batch_norm", "relu", "iadd"))) == (54, 53, 49, 16)
     assert_as_accurate_as_torch(actual, model, x)
+
+
+SERVE = """
+import sys
+sys.modules["cutlass"] = sys.modules["torch._inductor.compile_fx"] = None
+import torch, cute_kernels.ops
+from tests.harness import on_gpu
+with on_gpu() as gpu, torch.no_grad():
+    program = torch.export.load(sys.argv[1])
+    torch.save(program.module()(*program.example_inputs[0])[0], sys.argv[2])
+    assert len(gpu.launches) >= 54
+"""
+
+
+@pytest.mark.slow
+def test_pretrained_resnet50_fused_and_served_with_no_compiler(tmp_path):
+    from examples import resnet50
+
+    program, logits, workload, registry = (tmp_path / name for name in ("a.pt2", "logits.pt", "a.json", "kernels"))
+    with on_gpu() as gpu, torch.no_grad():
+        pixels = torch.nn.functional.avg_pool2d(resnet50.pixels_of(None), 2)  # a quarter of the simulator's time
+        model, x = (item.to(gpu.device, torch.bfloat16) for item in (resnet50.pretrained(), pixels))
+        model.config.return_dict = False
+        torch.export.save(ck.fuse(torch.export.export(model, (x,)), strict=True), program)
+        arch = gpu.description.arch.name
+    with ck.record() as recorded, torch.no_grad():
+        ck.fuse(torch.export.export(copy.deepcopy(model).to("meta"), (x.to("meta"),))).module()(x.to("meta"))
+    recorded.save(workload)
+    precompile = ["-m", "cute_kernels", "precompile", workload, "--arch", arch, "--registry", registry]
+    subprocess.run([sys.executable, *precompile], check=True)
+    environment = {**os.environ, "CUTE_KERNELS_REGISTRY": str(registry), "CUTE_KERNELS_JIT": "0"}
+    subprocess.run([sys.executable, "-c", SERVE, program, logits], env=environment, check=True)
+    with torch.no_grad():
+        assert_as_accurate_as_torch(torch.load(logits), model, x)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from torch.fx import Graph, GraphModule
 from ...errors import UnsupportedProblem
 from ...registry import Registry
 from ...runtime.active import active_driver
+from ...tuning.on_demand import unrecorded_findings
 from ..layers import precision_switches
 from .builder import Builder
 from .concatenation import write_into_concatenations
@@ -114,6 +115,7 @@ class _FusionPass(_Hook):
         """Inductor's compiler of one graph, which alone knows what kind of graph that is."""
         self.is_inference = self._joining.is_inference = kwargs.get("is_inference", False)
         self._is_backward = kwargs.get("is_backward", False)
+        kwargs.pop("get_decomp_fn", None)  # the pass leaves nothing of our table, which a cache key cannot hold
         return compile_fx_inner(*args, **kwargs)
 
     def __call__(self, graph: Graph) -> None:
@@ -151,4 +153,8 @@ def _registry_state() -> list[Any]:
     root = Registry.default().path
     patterns = ["tuned/*"] if can_compile() else ["tuned/*", "requests/*", "kernels/*/*"]
     paths = sorted(path for pattern in patterns for path in root.glob(pattern))
-    return [patterns, *((os.fspath(path.relative_to(root)), path.stat().st_mtime_ns) for path in paths)]
+    return [
+        patterns,
+        unrecorded_findings(),
+        *((os.fspath(path.relative_to(root)), path.stat().st_mtime_ns) for path in paths),
+    ]

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from ...layouts.linear import VECTOR_BYTES
 from ...ops.library import FORWARD, FORWARD_INTO
 from .builder import Builder
 from .layouts import PRODUCTS, channels_last_order, is_in_order, is_indifferent
-from .nodes import arguments, example, extents, first_input, shape_of
+from .nodes import arguments, example, extents, first_input, has_tag, is_cast, operation, shape_of
 from .views import is_view
 
 aten = torch.ops.aten
@@ -29,6 +30,8 @@ def write_into_concatenations(builder: Builder) -> None:
 
 def _assemble_in_place(builder: Builder, cat: Node, places: dict[Node, Node]) -> None:
     whole, parts = example(cat), arguments(cat)["tensors"]
+    if not any(map(_can_move, parts)) or free_unbacked_symbols(whole):
+        return
     axis = arguments(cat).get("dim", 0) % whole.ndim
     if any(example(part).ndim != whole.ndim or not isinstance(shape_of(part)[axis], int) for part in parts):
         return
@@ -40,7 +43,9 @@ def _assemble_in_place(builder: Builder, cat: Node, places: dict[Node, Node]) ->
             for part, start, end in slices
             if part not in places and _can_move(part) and _fits(part, aten.slice(whole, axis, start, end))
         }
-    if not direct:
+    # Inductor's own `cat` would have a part that it computes for several readers written once, in place. This cannot.
+    shared = [part for part in parts if part not in direct and _is_computed_for_others(part)]
+    if not direct or sum(shape_of(part)[axis] for part in shared) >= sum(shape_of(part)[axis] for part in direct):
         return
     with builder.before(min(map(first_input, direct)), origin=cat):
         buffer = _empty_like(builder, whole)
@@ -51,6 +56,12 @@ def _assemble_in_place(builder: Builder, cat: Node, places: dict[Node, Node]) ->
                 builder.call(aten.copy_.default, builder.call(aten.slice.Tensor, buffer, axis, *span), part)
     cat.replace_all_uses_with(buffer)
     builder.graph.erase_node(cat)
+
+
+def _is_computed_for_others(part: Node) -> bool:
+    while operation(part) == "clone" and len(part.users) == 1:
+        part = first_input(part)
+    return len(part.users) > 1 and (has_tag(part, torch.Tag.pointwise) or is_cast(part))
 
 
 def _can_move(part: Node) -> bool:

@@ -50,7 +50,7 @@ def decide(node: Node, options: Options, backward: bool) -> tuple[Fate, Chain | 
         built = (pair for pair in _runnable(_lesser_chains(product, reach)) if _is_built(Forward(pair[1]), device))
         if found := next(built, None):
             chain, problem = found
-        elif product.is_gradient or not is_layer(node) or _was_built_otherwise(name, bare):
+        elif product.is_gradient or not is_layer(node) or _was_built_otherwise(name, bare, device):
             return Fate(name, bare, _NOT_BUILT), None
         # Otherwise the first call says which kernel is missing, and how to build it.
     if product.is_gradient and chain.is_bare:
@@ -99,10 +99,10 @@ def _is_built(task: Task, device: torch.device) -> bool:
     return Registry.default().lookup(task, gpu.arch.name, sm_count=gpu.sm_count).found
 
 
-def _was_built_otherwise(name: str, bare: Problem) -> bool:
+def _was_built_otherwise(name: str, bare: Problem, device: torch.device) -> bool:
     """Whether the registry has the layer, but only with an epilogue that this graph does not spell. Warns if so."""
-    requested = (request.task.problem for request in Registry.default().requests if isinstance(request.task, Forward))
-    if not any(problem.epilogue and problem.bare() == bare.bare() for problem in requested):
+    tasks = (request.task for request in Registry.default().requests if isinstance(request.task, Forward))
+    if not any(task.problem.bare() == bare.bare() and _is_built(task, device) for task in tasks):
         return False
     message = f"layer {name} stays on torch: the registry has it only with another epilogue; record the model again"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

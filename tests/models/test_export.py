@@ -1,0 +1,87 @@
+"""`ck.fuse`, on exported programs."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import cute_kernels as ck
+from tests.harness import on_gpu, random_normal
+
+from .modelling import Block, assert_matches, calls, in_float64
+from .test_backend import residual_block
+from .test_fusion import geglu, snake, tokens_to_image
+
+
+def saved_and_loaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def flattened(m, x):
+    return residual_block(m, x).view(x.shape[0], -1).softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (flattened, [("a", "batch_norm", "add", "relu"), ("b", "batch_norm")]),
+        (snake, [("a", "mul", "sin", "pow", "add")]),
+        (tokens_to_image, [("linear", "contiguous", "add")]),
+        (geglu, [("wide", "gelu", "mul")]),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_fused_program_is_saved_and_serves_any_size(function, fused):
+    with on_gpu() as gpu:
+        model, report = Block(function).to(gpu.device, torch.bfloat16), ck.Report()
+        example = random_normal((2, 16, 5, 6), device=gpu.device)
+        sizes = {0: Dim("batch", max=64), 3: 2 * Dim("half", min=2, max=64)}
+        program = torch.export.export(model, (example,), dynamic_shapes={"x": sizes})
+        served = saved_and_loaded(ck.fuse(program, strict=True, report=report)).module()
+        for x in (example, random_normal((3, 16, 5, 4), device=gpu.device)):
+            gpu.launches.clear()
+            assert_matches(served(x), in_float64(model)(in_float64(x)), roundings=3)
+            assert len(gpu.launches) == len(fused)
+    assert [(fate.layer, *fate.fused) for fate in report] == fused
+
+
+def on_meta(function):
+    model = Block(function).to("meta", torch.bfloat16)
+    return model, torch.export.export(model, (torch.empty(2, 16, 5, 6, device="meta").bfloat16(),))
+
+
+def test_weights_are_laid_out_once_and_the_original_is_left_alone():
+    model, program = on_meta(residual_block)
+    before, fused = str(program), ck.fuse(program)
+    assert fused.state_dict["a.weight"].is_contiguous(memory_format=torch.channels_last)
+    assert calls(fused.graph).count("clone") == 2  # the input and the result
+    assert str(program) == before and program.state_dict["a.weight"].is_contiguous() and model.a.weight.is_contiguous()
+
+
+def test_other_ops_stay_as_the_model_called_them():
+    def function(m, x):
+        h = F.interpolate(F.group_norm(m.a(x), 4), scale_factor=2)
+        return F.scaled_dot_product_attention(h, h, h)
+
+    left = set(calls(ck.fuse(on_meta(function)[1]).graph)) - {"clone"}
+    assert left == {"conv", "group_norm", "upsample_nearest2d", "scaled_dot_product_attention"}
+
+
+def test_fusing_twice_changes_nothing():
+    once = ck.fuse(on_meta(residual_block)[1])
+    assert calls(ck.fuse(once).graph).count("conv") == calls(once.graph).count("conv") == 2
+
+
+def test_program_that_cannot_run_says_so():
+    program = torch.export.export(torch.nn.Linear(8, 8).double(), (torch.zeros(2, 8, dtype=torch.float64),))
+    with pytest.warns(RuntimeWarning, match="stays on torch.*float64"):
+        ck.fuse(program)
+    with pytest.raises(ck.UnsupportedProblem, match="float64"):
+        ck.fuse(program, strict=True)
+    with pytest.raises(TypeError, match="not Linear"):
+        ck.fuse(torch.nn.Linear(8, 8))
