@@ -1,6 +1,5 @@
 """`cute-kernels check`."""
 
-import os
 import platform
 import textwrap
 from collections import Counter, defaultdict
@@ -20,7 +19,7 @@ from ..problems.tasks import Task
 from ..registry import Registry, advice, build, compiler
 from ..registry.sources import source_digest
 from ..specs.gemm import GemmSpec
-from ..tuning.samples import mainloop, sample_choices
+from ..tuning.samples import sample_choices
 from .output import BadInput, Failure, complain, counted, describe_task, say
 from .precompile import build_and_report, report_build
 from .selection import Group, Jobs, Selection, local_gpu, with_selection
@@ -50,7 +49,7 @@ class _Case:
         if self.plan is None:
             return "unsupported"
         route, spec = self.plan.choice.route, self.plan.choice.kernel
-        return f"{route}, {mainloop(spec)}" if isinstance(spec, GemmSpec) else route
+        return f"{route}, {spec.mainloop}" if isinstance(spec, GemmSpec) else route
 
 
 @with_selection
@@ -138,6 +137,8 @@ def _facts(machine: Machine, registry: Registry, cases: list[_Case]) -> dict[str
     """What a bug report needs."""
     import torch
 
+    from ..runtime.binding import dependent_launches
+
     arch = machine.gpu.arch.name
     specs = {spec for case in cases if case.plan and not case.obstacle for spec in case.plan.kernels}
     binaries = [registry.entries.load(spec, arch) for spec in specs]
@@ -149,7 +150,7 @@ def _facts(machine: Machine, registry: Registry, cases: list[_Case]) -> dict[str
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}",
         "system": f"Python {platform.python_version()}, {platform.platform()}",
         "cubins": "; ".join(sorted(makers)) or "none",
-        "PDL": "off" if os.environ.get("CUTE_KERNELS_PDL") == "0" else "on",
+        "PDL": "on" if dependent_launches() else "off",
         "registry": str(registry.path),
     }
 

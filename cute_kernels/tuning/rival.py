@@ -10,7 +10,7 @@ from torch import Tensor
 from ..problems import LinearProblem
 from ..problems.tasks import Forward
 from .timer import Contender
-from .torch_equivalent import ProductTask, evaluate, fed_input, product, torch_equivalent
+from .torch_equivalent import ProductTask, fed_input, finish, in_types, product, torch_equivalent
 
 
 def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
@@ -23,8 +23,8 @@ def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:
         return eager
 
     def pointwise(y: Tensor, *operands: Tensor) -> list[Tensor]:
-        results = evaluate(task.epilogue, y.float(), [operand.float() for operand in operands], y.device)
-        return [result.to(getattr(torch, output.dtype)) for result, output in zip(results, task.outputs)]
+        floats = [operand.float() for operand in operands]
+        return in_types(task, finish(task.problem, task.results, y.float(), floats, y.device))
 
     def sources(tensors: Sequence[Tensor]) -> list[Tensor]:
         parts, _, _, factors = task.split_inputs(tensors)

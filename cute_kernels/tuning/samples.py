@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from .. import planning
 from ..architectures import Architecture, Gpu
-from ..epilogue import ACCUMULATOR, apply, operand
+from ..epilogue import ACCUMULATOR, GATE, Result, apply, operand, scalar
+from ..epilogue.tree import MEAN, VARIANCE
 from ..planning.plans import Choice
-from ..problems import ConvProblem, LinearProblem
+from ..problems import ConvProblem, LinearProblem, Problem
 from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from ..problems.tensor_type import DTYPE_BYTES, TensorType
 from ..specs.gemm import GemmSpec
@@ -32,14 +33,10 @@ def sample_choices(arch: Architecture, dtype: str) -> Iterator[tuple[Task, Choic
                 yield task, choice
 
 
-def mainloop(spec: GemmSpec) -> str:
-    return spec.mainloop
-
-
 def _traits(choice: Choice) -> Iterator[Hashable]:
     yield choice.route
     if isinstance(spec := choice.kernel, GemmSpec):
-        yield from (mainloop(spec), spec.schedule, ("split", choice.splits > 1))
+        yield from (spec.mainloop, spec.schedule, ("split", choice.splits > 1))
         if isinstance(spec, HaloSpec):
             yield from (("halo", spec.mainloop), ("resident", spec.resident), ("slides", spec.slides))
             yield from (("halo", spec.backward, spec.phased), ("bundle", spec.bundle is not None))
@@ -65,6 +62,7 @@ def _tasks(dtype: str) -> Iterator[Task]:
     yield Forward(replace(conv, memory_format="contiguous"))
     yield Forward(LinearProblem((40000, 16), (8, 16), dtype=dtype))  # more tiles than a GPU has SMs
     yield from (Forward(replace(strided, dtype=other)) for other in DTYPE_BYTES if other != dtype)
+    yield from map(Forward, _fusions(replace(conv, weight=(48, 56, 3, 3))))
     yield from (kind(depthwise) for kind in (Forward, InputGradient, WeightGradient))
     yield Forward(LinearProblem((5, 0), (24, 0), bias=True, dtype=dtype))
     yield Pointwise(image.shape, (operand(0) * apply("sigmoid", operand(1)),), (image, image), (dtype,), True)
@@ -78,3 +76,14 @@ def _halo_tasks(conv: ConvProblem) -> Iterator[Task]:
     yield Forward(ConvProblem((1, 24, 9, 15, 13), (24, 24, 3, 3, 3), padding=1, dtype=conv.dtype))
     factors = (TensorType(conv.input[:2], "float32"),) * 2
     yield Forward(replace(conv, prologue=ACCUMULATOR * operand(0) + operand(1), prologue_operands=factors, cat_at=32))
+
+
+def _fusions(conv: ConvProblem) -> Iterator[Problem]:
+    """A gate with a scalar, a transposed weight with a result of another type, and each kind of reduction."""
+    y, dtype = ACCUMULATOR, conv.dtype
+    linear = LinearProblem((150, 72), (112, 72), dtype=dtype)
+    scale = apply("rsqrt", VARIANCE + 1e-5)
+    yield replace(linear, epilogue=(y * apply("sigmoid", GATE * scalar(0)),))
+    yield replace(linear, weight=(72, 112), transposed=True, epilogue=(y, Result(y / 3, "float32")))
+    yield replace(conv, epilogue=(y, Result(y, dtype, "pixels", MEAN, 4), Result(y, dtype, "pixels", scale, 4)))
+    yield replace(linear, epilogue=(Result(y, dtype, "channels", (y - MEAN) * scale),))

@@ -16,7 +16,7 @@ from ..planning.plans import Choice
 from ..problems.tasks import Task
 from ..registry import Registry
 from ..runtime.binding import bind
-from .trial import Trial
+from .trial import Trial, with_scalars
 
 MAX_PROCESSES = 3  # for one family, so that a kernel which always hangs costs three timeouts and not one for each layer
 _STARTING_SECONDS = 120
@@ -112,7 +112,7 @@ def _check(task: Task, choice: Choice, registry: Registry, device: torch.device)
     except RuntimeError as error:
         return Verdict(Status.NOT_RUN, f"torch could not compute the answer: {error}")
     try:
-        fault = trial.fault(bind(task, trial.inputs, choice=choice, registry=registry))
+        fault = trial.fault(with_scalars(task, bind(task, trial.inputs, choice=choice, registry=registry)))
     except (torch.OutOfMemoryError, KernelNotFound) as error:
         return Verdict(Status.NOT_RUN, str(error))
     return Verdict(Status.WRONG, fault) if fault else Verdict(Status.PASSED)

@@ -1,7 +1,7 @@
 """A task as torch would compute it, to check and time the kernels against. No call ever falls back to this."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, assert_never
@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..epilogue import OPERATIONS, Expr
-from ..epilogue.results import expressions_of
+from ..epilogue import GATE, OPERATIONS, Expr, Result, scalar_count
+from ..epilogue.results import trees_of
+from ..epilogue.tree import STATISTICS
 from ..problems import ConvProblem, Problem
 from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
 from ..problems.tensor_type import TensorType, dense_strides
@@ -38,10 +39,8 @@ def torch_equivalent(task: ProductTask, inputs: Sequence[Tensor]) -> list[Tensor
     if problem.residual is not False:
         y = y + operands.pop(0)
     if problem.epilogue:
-        results = [
-            result.to(y.dtype)
-            for result in evaluate(expressions_of(problem.epilogue), y, operands, torch.device("cpu"))
-        ]
+        given = [Result.of(each, problem.dtype) for each in problem.epilogue]
+        results = in_types(task, finish(problem, given, y, operands, torch.device("cpu")))
     else:
         results = [_ACTIVATIONS[problem.activation](y) if problem.activation else y]
     return results + [y] * task.keep_preactivation
@@ -59,9 +58,9 @@ def integer_reference(task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
             case Forward():
                 parts, weight, _, factors = task.split_inputs(values)
                 input = fed_input(task.problem, *parts, *factors).float()
-                y = product(task.problem, input, weight) if task.macs else zeros
+                y = product(task.problem, input, weight) if task.macs else input.new_zeros(task.problem.product)
                 y = y.round() if torch.equal(input, input.round()) else y  # a prologue may give fractions
-                return evaluate(task.epilogue, y, values[2:], y.device)
+                return finish(task.problem, task.results, y, values[2:], y.device)
             case InputGradient() | WeightGradient():
                 return [_gradient(task, *values).round() if task.macs else zeros]
             case Pointwise():
@@ -106,7 +105,7 @@ def fed_input(problem: Problem, *tensors: Tensor) -> Tensor:
 
 def product(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(problem, ConvProblem):
-        return F.linear(input, weight, bias)
+        return F.linear(input, weight.T if problem.transposed else weight, bias)
     if problem.transposed:
         return _pad_unevenly(problem, torch.convolution(input, weight, bias, *_geometry(problem)), -1)
     return torch.convolution(_pad_unevenly(problem, input, 1), weight, bias, *_geometry(problem))
@@ -116,8 +115,9 @@ def _gradient(task: ProductTask, gradient: Tensor, other: Tensor) -> Tensor:
     problem, of_input = task.problem, isinstance(task, InputGradient)
     if not isinstance(problem, ConvProblem):
         if of_input:
-            return gradient @ other
-        return gradient.reshape(-1, problem.weight[0]).T @ other.reshape(-1, problem.weight[1])
+            return gradient @ (other.T if problem.transposed else other)
+        rows, columns = (other, gradient) if problem.transposed else (gradient, other)
+        return rows.reshape(-1, problem.weight[0]).T @ columns.reshape(-1, problem.weight[1])
     unread = empty_like_task(task, task.outputs[0], other.device).to(other.dtype)  # gives torch the shape and format
     input, weight = (unread, other) if of_input else (other, unread)
     if problem.transposed:
@@ -142,18 +142,73 @@ def _pad_unevenly(problem: ConvProblem, tensor: Tensor, sign: int) -> Tensor:
     return F.pad(tensor, sides) if any(sides) else tensor
 
 
+def scalars_of(task: Task) -> list[float]:
+    """The numbers that everything here takes for the task's scalars, which are no part of a problem."""
+    trees = (
+        trees_of(task.results) if isinstance(task, Forward) else task.expressions if isinstance(task, Pointwise) else ()
+    )
+    return [_scalar(position) for position in range(scalar_count(trees))]
+
+
+def _scalar(position: int) -> float:
+    return (position + 1) / 4
+
+
+def in_types(task: Task, results: Sequence[Tensor]) -> list[Tensor]:
+    return [result.to(getattr(torch, output.dtype)) for result, output in zip(results, task.outputs)]
+
+
+def finish(
+    problem: Problem, results: Sequence[Result], y: Tensor, operands: Sequence[Tensor], constants: torch.device
+) -> list[Tensor]:
+    """The results, from the product `y`, before their last rounding."""
+    expressions, count = [result.expression for result in results], len(problem.epilogue or results)
+    if problem.gated:  # the pre-activation, which may follow the problem's own results, keeps all the channels
+        half, gate = y.chunk(2, problem.channel_axis)
+        values = evaluate(expressions[:count], half, operands, constants, {GATE: gate}) + [y] * len(results[count:])
+    else:
+        values = evaluate(expressions, y, operands, constants)
+    return [_reduced(problem, result, value, operands, constants) for result, value in zip(results, values)]
+
+
+def _reduced(
+    problem: Problem, result: Result, value: Tensor, operands: Sequence[Tensor], constants: torch.device
+) -> Tensor:
+    if result.finish is None:
+        return value
+    value, axis = value.to(getattr(torch, result.dtype)).float(), problem.channel_axis
+    grouped = value.unflatten(axis, (-1, result.group))
+    others = [each for each in range(result.over == "pixels", grouped.ndim) if each != axis]
+    over = others if result.is_statistic else [axis]
+    variance, mean = torch.var_mean(grouped, over, correction=0, keepdim=True)
+    statistics = [
+        each.squeeze(axis + 1).repeat_interleave(result.group, axis)
+        for each in (grouped.sum(over, keepdim=True), mean, variance)
+    ]
+    like = statistics[0] if result.is_statistic else value
+    (finished,) = evaluate([result.finish], like, operands, constants, dict(zip(STATISTICS, statistics)))
+    return finished.reshape(problem.type_of(result).shape)
+
+
 def evaluate(
-    expressions: Sequence[Expr], y: Tensor, operands: Sequence[Tensor], constants: torch.device
+    expressions: Sequence[Expr],
+    y: Tensor,
+    operands: Sequence[Tensor],
+    constants: torch.device,
+    leaves: Mapping[Expr, Tensor] | None = None,
 ) -> list[Tensor]:
     """Node by node. With `constants` on the CPU, eager torch takes them as scalars and launches nothing for them."""
-    values: dict[Expr, Tensor] = {}
+    values = dict(leaves or {})
 
     def compute(expr: Expr) -> Tensor:
-        if expr.op == "constant":
-            return torch.full((), expr.value, dtype=torch.float32, device=constants)
+        if expr in values:
+            return values[expr]
+        if expr.op in ("constant", "scalar"):
+            number = expr.value if expr.op == "constant" else _scalar(expr.leaf)
+            return torch.full((), number, dtype=torch.float32, device=constants)
         if not expr.args:
-            return y if expr.op == "accumulator" else operands[expr.leaf]
-        args = [values[arg] if arg in values else values.setdefault(arg, compute(arg)) for arg in expr.args]
+            return {"accumulator": [y], "operand": operands}[expr.op][expr.leaf]
+        args = [values.setdefault(arg, compute(arg)) for arg in expr.args]
         if expr.op == "where":
             condition, if_true, if_false = map(on_device, args)
             return torch.where(condition != 0, if_true, if_false)

@@ -1,16 +1,20 @@
 """Whether a plan computes what torch does."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..problems.tasks import Task
+from ..problems import ConvProblem
+from ..problems.tasks import Forward, Task
+from ..runtime.binding import BoundPlan
 from .timer import Contender
-from .torch_equivalent import empty_like_task, integer_reference
+from .torch_equivalent import empty_like_task, integer_reference, scalars_of
 
 _FLOAT32_EPILOGUE_ERROR = 2**-16  # relative; both sides approximate functions such as exp and sin
+_TF32_EPS = 2**-10
 _BITS = {2: torch.int16, 4: torch.int32}
 
 
@@ -30,14 +34,36 @@ class Trial:
         # The allocator hands these blocks out next. They might have held another plan's right answer.
         spoiled = [empty_like_task(self._task, output, self._device).fill_(math.nan) for output in self._task.outputs]
         del spoiled
-        for result, reference in zip(run(self.inputs), self._expected, strict=True):
+        for result, reference, slack in zip(run(self.inputs), self._expected, _slacks(self._task), strict=True):
             rounded = reference.to(result.dtype).float()
             relative = max(torch.finfo(result.dtype).eps, _FLOAT32_EPILOGUE_ERROR)
-            absolute = _FLOAT32_EPILOGUE_ERROR * rounded.nan_to_num(0, 0, 0).abs_().max().item()
+            absolute = slack * rounded.nan_to_num(0, 0, 0).abs_().max().item()
             differs = ~torch.isclose(result.float(), rounded, relative, absolute, equal_nan=True)
             if differs.any():
                 return _described(differs, result, rounded, "torch's")
         return ""
+
+
+def with_scalars(task: Task, bound: BoundPlan) -> Contender:
+    """The plan, given the numbers that torch's side takes."""
+    scalars = scalars_of(task)
+    return functools.partial(bound, scalars=scalars) if scalars else bound
+
+
+def _slacks(task: Task) -> list[float]:
+    """For each output, the error allowed as a share of its largest element.
+
+    A prologue and a reduction round on the way, where the two sides' functions may fall on either side of a tie.
+    """
+    if not isinstance(task, Forward):
+        return [_FLOAT32_EPILOGUE_ERROR] * len(task.outputs)
+    problem, slacks = task.problem, []
+    for result in task.results:
+        slack = torch.finfo(getattr(torch, result.dtype)).eps if result.over else 0
+        if isinstance(problem, ConvProblem) and problem.prologue is not None:
+            slack += max(torch.finfo(getattr(torch, problem.dtype)).eps, _TF32_EPS)
+        slacks.append(max(slack, _FLOAT32_EPILOGUE_ERROR))
+    return slacks
 
 
 def replay_fault(written: Iterable[Sequence[Tensor]], direct: Sequence[Tensor]) -> str:

@@ -10,7 +10,7 @@ import torch
 from .. import planning
 from ..errors import UnsupportedProblem
 from ..planning.plans import Choice
-from ..problems.tasks import Task
+from ..problems.tasks import Forward, Task
 from ..registry import Registry, Tuned
 from ..registry.worker import CompileError
 from ..runtime.active import active_driver
@@ -19,7 +19,7 @@ from ..runtime.cache import forget_plans
 from .rival import rival
 from .timer import Contender, Timer
 from .torch_equivalent import ProductTask, torch_settings
-from .trial import Trial, replay_fault
+from .trial import Trial, replay_fault, with_scalars
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,10 @@ def measure(task: Task, registry: Registry, timer: Timer, candidates: int) -> Ou
     gpu, trial = active_driver().describe(device), Trial(task, device)
     inputs = trial.inputs
     bound = _bound(task, inputs, registry.candidates(task, gpu, candidates), registry)
-    wrong = {each.plan.choice: fault for each in bound if (fault := trial.fault(each))}
+    runs = {each.plan.choice: with_scalars(task, each) for each in bound}
+    wrong = {choice: fault for choice, run in runs.items() if (fault := trial.fault(run))}
     del trial
-    ours: dict[Choice, Contender] = {each.plan.choice: each for each in bound if each.plan.choice not in wrong}
+    ours = {choice: run for choice, run in runs.items() if choice not in wrong}
     if not ours:
         return Outcome(None, {}, {}, wrong)
 
@@ -87,6 +88,8 @@ def fill_for_timing(
     task: ProductTask, inputs: Sequence[torch.Tensor], generator: torch.Generator | None = None
 ) -> None:
     """Normal values that give results of about unit size. Zeros and small integers draw less power, and run faster."""
-    terms = max(1, task.macs // max(1, prod(task.outputs[0].shape)))
+    terms = max(
+        1, task.macs // max(1, prod(task.problem.product if isinstance(task, Forward) else task.outputs[0].shape))
+    )
     for position, tensor in enumerate(inputs):
         tensor.normal_(std=terms**-0.5 if position == 1 else 1.0, generator=generator)

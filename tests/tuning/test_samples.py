@@ -7,7 +7,7 @@ from cute_kernels.architectures import ARCHITECTURES, Gpu
 from cute_kernels.problems.tasks import Task
 from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.specs.kernel import KernelSpec
-from cute_kernels.tuning.samples import mainloop, sample_choices
+from cute_kernels.tuning.samples import sample_choices
 
 ROUTES = {"gemm", "swapped", "im2col", "gather", "unfold1", "unfold2", "depthwise", "epilogue", "pointwise", "sum"}
 
@@ -26,6 +26,6 @@ def test_they_cover_every_task_route_mainloop_and_family(arch, dtype):
     assert {type(task) for task, _ in samples} == set(get_args(Task))
     assert {choice.route for _, choice in samples} >= ROUTES | (set() if dtype == "float32" else {"halo", "halo_fed"})
     assert {spec.family for spec in specs} == families(KernelSpec)
-    assert len({*map(mainloop, gemms)}) >= 2 + arch.wgmma
+    assert len({spec.mainloop for spec in gemms}) >= 2 + arch.wgmma
     assert {spec.cluster for spec in gemms} == {1, arch.max_cluster}
-    assert any(choice.splits > 1 for _, choice in samples) and len(gemms) <= 30
+    assert any(choice.splits > 1 for _, choice in samples) and len(gemms) <= 40

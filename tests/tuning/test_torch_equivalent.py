@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from cute_kernels.epilogue import ACCUMULATOR as Y
-from cute_kernels.epilogue import ACTIVATIONS, ARITY, apply, operand
+from cute_kernels.epilogue import ACTIVATIONS, ARITY, GATE, Result, apply, operand, scalar
+from cute_kernels.epilogue.tree import MEAN, SUM, VARIANCE
 from cute_kernels.problems import ConvProblem, LinearProblem
 from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.problems.tensor_type import TensorType
-from cute_kernels.tuning.torch_equivalent import integer_reference, torch_equivalent, torch_settings
+from cute_kernels.tuning.torch_equivalent import integer_reference, scalars_of, torch_equivalent, torch_settings
 from tests import harness
 
 LINEAR = LinearProblem((2, 3, 8), (5, 8), dtype="float32")
@@ -20,7 +21,14 @@ BARE = [
     ConvProblem((1, 2, 3, 4, 5), (3, 2, 2, 2, 2), padding="same", memory_format="contiguous", dtype="float32"),
 ]
 ARGUMENTS = (Y, operand(0), 0.5)
+STATISTICS = [Result(Y, "bfloat16", "pixels", finish, 2) for finish in (SUM, MEAN + VARIANCE * scalar(0))]
 TASKS = [
+    *(kind(replace(LINEAR, weight=(8, 5), transposed=True)) for kind in (Forward, InputGradient, WeightGradient)),
+    Forward(replace(LINEAR, weight=(6, 8), epilogue=(Y * GATE + scalar(1), GATE))),
+    Forward(replace(BARE[2], epilogue=(Y - GATE,)), True),
+    Forward(replace(BARE[2], bias=True, epilogue=(Y, *STATISTICS))),
+    Forward(replace(LINEAR, epilogue=(Y, Result(Y + 1, "float32", "batch", MEAN)))),
+    Forward(replace(LINEAR, epilogue=(Result(Y, "float32", "channels", Y - MEAN),))),
     *(kind(problem) for problem in BARE for kind in (Forward, InputGradient, WeightGradient)),
     *(Forward(replace(BARE[2], bias=True, residual=True, activation=name), True) for name in ACTIVATIONS),
     *(
@@ -37,7 +45,7 @@ TASKS = [
 @pytest.mark.parametrize("compute", [torch_equivalent, integer_reference])
 def test_it_matches_the_float64_reference(task, compute):
     inputs = harness.task_inputs(task)
-    for actual, expected in zip(compute(task, inputs), harness.reference(task, inputs), strict=True):
+    for actual, expected in zip(compute(task, inputs), harness.reference(task, inputs, scalars_of(task)), strict=True):
         torch.testing.assert_close(actual, expected.float(), equal_nan=True)
 
 
