@@ -82,7 +82,8 @@ class HaloWay:
     def _candidates(self, specs: Iterable[HaloSpec], plausible: bool) -> Iterator[Candidate]:
         for spec in specs:
             tiling = self._tiling(spec)
-            padded = tiling.tiles.rows * spec.tile_m > MAX_PADDING * self._lowering.pixels
+            # A bundle is worth its padding, since the other routes would copy its tensors.
+            padded = tiling.tiles.rows * spec.tile_m > MAX_PADDING * self._lowering.pixels and not spec.bundle
             if self._counts(tiling) and not (plausible and padded):
                 yield Candidate(self._seconds(spec, tiling), Choice(self.name, spec))
 
