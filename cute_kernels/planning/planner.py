@@ -50,14 +50,12 @@ def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
 def tuning_candidates(task: Task, gpu: Gpu, count: int) -> list[Choice]:
     """The three best choices, the best other one of each warp-MMA mainloop, then the rest, up to `count`.
 
-    The best with a halo and the best without come first, since the model is least sure between those.
+    Among the first are the best with a halo and the best without, since the model is least sure between those.
     """
-    ranked = choices(task, gpu)
-    first = next(ranked)
-    rest = list(ranked) if count > 1 else []
-    rival = (c for c in rest if isinstance(c.kernel, HaloSpec) != isinstance(first.kernel, HaloSpec))
-    best = list(dict.fromkeys([first, *islice(rival, 1), *rest[:2]]))[:3]
-    rest = [each for each in rest if each not in best]
+    ranked = list(islice(choices(task, gpu), None if count > 1 else 1))
+    rival = (c for c in ranked if isinstance(c.kernel, HaloSpec) != isinstance(ranked[0].kernel, HaloSpec))
+    best = sorted(list(dict.fromkeys([ranked[0], *islice(rival, 1), *ranked[1:3]]))[: min(count, 3)], key=ranked.index)
+    rest = [each for each in ranked if each not in best]
     for mainloop in (MMA_DOUBLE, MMA_SINGLE):
         best += islice((c for c in rest if isinstance(c.kernel, GemmSpec) and c.kernel.loop is mainloop), 1)
     return list(dict.fromkeys([*best, *rest[:count]]))[:count]

@@ -121,6 +121,7 @@ class HaloSpec(GemmSpec):
             "ldmatrix moves 16-bit elements": self.element_bytes == 2,
             "the fragments rotate a whole number of times a tap": self.mma_steps % 2 == 0,
             "each axis has its taps and its dilation": len(self.taps) == len(self.dilations) == self.axes > 0,
+            "weights are released a tap late, so their ring has two stages": self.resident or self.weight_stages >= 2,
             "TMA can load the halo": max(self.halo.box) <= MAX_BOX_EXTENT,
             "only a kernel with resident weights slides, takes turns or has bundles": self.resident
             or not (self.slides or self.pingpong or self.bundle),
@@ -157,6 +158,12 @@ class HaloSpec(GemmSpec):
     def columns(self) -> int:
         """The N of an MMA."""
         return self.planes * self.tile_n
+
+    @property
+    def working_registers(self) -> int:
+        """Results or operands that are not in TMA's care keep the address of each slab's rows."""
+        viewed = any(each.access in ("pixel", "strided") for each in self.operands)
+        return super().working_registers + 4 * self.slabs * (viewed or not all(map(self.stores_by_tma, self.results)))
 
     # The work of one stage of A
 

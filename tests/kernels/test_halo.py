@@ -146,15 +146,20 @@ def test_rarer_kernels(name, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resident", "ring", "sliding"])
-def test_every_kernel_of_a_layer(name):
+@pytest.mark.parametrize("name", ["ring", "sliding"])
+def test_every_height_of_tile_under_both_mainloops(name):
     kind, problem, _ = KERNELS[name]
     task = kind(resized(problem, 1, *(4, 35, 18)[-problem.rank :], padding=1))
     with on_gpu(sm_count=2) as gpu:
-        for choice in planning.choices(task, gpu.description):
-            if choice.route == "halo":
-                check(gpu, task, choice)
-        assert len(gpu.launches) >= 6
+        choices = [each for each in planning.choices(task, gpu.description) if each.route == "halo"]
+        choices = {
+            (each.kernel.slabs, each.kernel.mainloop): each
+            for each in choices
+            if each.kernel.slides == (name == "sliding")
+        }
+        for choice in choices.values():
+            check(gpu, task, choice)
+    assert {mainloop for _, mainloop in choices} == {"wgmma", "mma_double"} and len(choices) >= 3
 
 
 @pytest.mark.parametrize("view", VIEWS)

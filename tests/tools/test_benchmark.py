@@ -58,6 +58,14 @@ def test_every_variant_and_the_format(rehearse, tmp_path, capsys):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_halo_layer_races_im2col_too(rehearse, monkeypatch):
+    monkeypatch.setattr("tools.measuring.session.shrunk", lambda layer: layer)
+    layer = {"op": "conv", "input": [1, 32, 16, 32], "weight": [32, 32, 3, 3], "padding": 1}
+    status, data = rehearse("--variants", "bare", layers=[layer])
+    (row,) = data["layers"]
+    assert status == 0 and row["launches"][0].startswith("halo2d") and row["im2col_us"] > 0 and row["narrow"]
+
+
 def test_tuning_comes_first_and_is_recorded(rehearse, tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_REGISTRY", str(tmp_path / "registry"))  # keeps made-up times from other tests
     status, data = rehearse("--variants", "bare", "--tune", "2", "--limit", "1")

@@ -22,6 +22,7 @@ from cute_kernels.registry.build import Kernel, kernels_for
 from cute_kernels.registry.files import fingerprint
 from cute_kernels.runtime import bind
 from cute_kernels.specs.gemm import GemmSpec
+from cute_kernels.specs.halo import HaloSpec
 from cute_kernels.stored import to_json
 from cute_kernels.tuning.timer import Contender
 from cute_kernels.tuning.torch_equivalent import ProductTask, empty_like_task, torch_equivalent, torch_settings
@@ -33,6 +34,7 @@ from .bench import Bench, WrongResult, checked_error, rounded
 # How much a measurement of each variant is worth. Times a layer's share of its model, that orders a run.
 VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "fragments2": 0.5, "fragments1": 0.5}
 TUNED_VARIANTS = ("bare", "fused")
+NARROW_CHANNELS = 64
 _LEAST_SHARE = 0.02  # the smallest layer still counts in a geometric mean
 _FRAGMENTS = {"fragments1": "mma_single", "fragments2": "mma_double"}
 _READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
@@ -67,15 +69,24 @@ class LayerJob:
         """The best with the variant's fragment buffering, if it has one and there is such a choice."""
         if wanted := _FRAGMENTS.get(self.variant):
             for choice in planning.choices(self.tasks[0], gpu):
-                if isinstance(choice.kernel, GemmSpec) and choice.kernel.mainloop == wanted:
+                if type(choice.kernel) is GemmSpec and choice.kernel.mainloop == wanted:
                     return choice
+        return None
+
+    def without_a_halo(self, gpu: Gpu) -> Choice | None:
+        """For a bare layer that the cost model gives to the halo route, its best choice on any other."""
+        if self.variant == "bare" and isinstance(next(planning.choices(self.tasks[0], gpu)).kernel, HaloSpec):
+            return planning.rank(self.tasks[0], gpu, general=True).best.choice
         return None
 
     def kernels(self, registry: Registry, gpu: Gpu) -> list[Kernel]:
         if choice := self.choice(gpu):
             return [Kernel(spec, gpu.arch.name) for spec in planning.plan(self.tasks[0], gpu, choice).kernels]
         requests = (Request(task, gpu.arch.name, gpu.sm_count, self.candidates) for task in self.tasks)
-        return [kernel for request in requests for kernel in kernels_for(registry, request)]
+        kernels = [kernel for request in requests for kernel in kernels_for(registry, request)]
+        if other := self.without_a_halo(gpu):
+            kernels += [Kernel(spec, gpu.arch.name) for spec in planning.plan(self.tasks[0], gpu, other).kernels]
+        return kernels
 
     def seconds(self, gpu: Gpu) -> float:
         """How long it is assumed to take."""
@@ -111,9 +122,14 @@ class LayerJob:
         contenders = {"ours": _in_turn(bound, reads), "torch": _in_turn([*map(_rival, tasks)], reads)}
         if self.variant == "fused":
             contenders["compiled"] = _compiled(contenders["torch"], inputs)
+        narrow = {}
+        if other := self.without_a_halo(bench.gpu):
+            contenders["im2col"] = bind(tasks[0], inputs, choice=other)
+            narrow["narrow"] = max(self.problem.input[1], self.problem.output[1]) <= NARROW_CHANNELS
         expected = contenders["torch"](inputs)
         errors = {name: checked_error(name, run(inputs), expected, _ERROR_LIMIT) for name, run in contenders.items()}
         return bench.race(bench.timer, contenders, inputs, expected, _ERROR_LIMIT, repeatable=["ours"]) | {
+            **narrow,
             "error": errors["ours"],
             "flops": 2 * sum(task.macs for task in tasks),
             "launches": [launch.spec.name for one in bound for launch in one.plan.launches],

@@ -20,6 +20,7 @@ class Comparison(NamedTuple):
     times: tuple[str, ...]  # the best of these fields counts
     target: float | None = None
     workload: str = ""  # for a whole model, which stands alone
+    only: str = ""  # counts just the rows where this field is true
 
     @property
     def name(self) -> str:
@@ -32,6 +33,8 @@ class Comparison(NamedTuple):
 _THE_FASTER = ("eager or Inductor", ("torch_us", "compiled_us"))
 COMPARISONS = (
     Comparison("bare", "torch", ("torch_us",), 1.0),
+    Comparison("bare", "torch, narrow halo layers", ("torch_us",), 1.3, only="narrow"),
+    Comparison("bare", "our im2col, halo layers", ("im2col_us",), only="im2col_us"),
     Comparison("fused", "eager", ("torch_us",), 1.25),
     Comparison("fused", "torch.compile", ("compiled_us",), 1.1),
     Comparison("forward_backward", "torch", ("torch_us",), 1.0),
@@ -50,11 +53,14 @@ COMPARISONS = (
 def measured(data: Row) -> Iterator[tuple[Comparison, list[Row]]]:
     for comparison in COMPARISONS:
         rows = [row for row in (*data["layers"], *data["models"]) if row["variant"] == comparison.variant]
+        rows = [row for row in rows if not comparison.only or row.get(comparison.only)]
         if rows := [row for row in rows if comparison.workload in ("", row["workload"])]:
             yield comparison, rows
 
 
 def planned(data: Row, comparison: Comparison) -> int:
+    if comparison.only:
+        return sum(bool(row.get(comparison.only)) for row in data["layers"])
     return 1 if comparison.workload else data["planned"].get(comparison.variant, 0)
 
 
@@ -72,7 +78,7 @@ def verdict(data: Row, comparison: Comparison, rows: list[Row]) -> str:
     if comparison.target is None or data["rehearsal"]:
         return ""
     figure = geometric_mean(map(comparison.speedup, rows))
-    met = figure >= comparison.target and not (comparison.variant == "bare" and below_the_floor(data))
+    met = figure >= comparison.target and not (comparison == COMPARISONS[0] and below_the_floor(data))
     return ("met" if met else "MISSED") + " so far" * (len(rows) < planned(data, comparison))
 
 
@@ -129,7 +135,7 @@ def _table(words: tuple[str, ...], figures: tuple[str, ...]) -> Table:
 
 
 def _rows_table(data: Row) -> Table:
-    times = ("ours_us", "torch_us", "compiled_us", "converted_us")
+    times = ("ours_us", "torch_us", "im2col_us", "compiled_us", "converted_us")
     table = _table(("workload", "variant", "layer"), ("count", "launches", *times, "vs torch"))
     for row in sorted((*data["layers"], *data["models"]), key=lambda row: (row["workload"], row["variant"])):
         table.add_row(

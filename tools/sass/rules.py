@@ -148,6 +148,23 @@ def taps_only_shift(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
         yield f"fragments not reused: {loads} loads a tap, for {lines} lines and {spec.mma_steps} steps"
 
 
+def fragments_rotate(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
+    """A halo's next fragments load while a group of wgmmas still reads the last, so they need other registers."""
+    if not (isinstance(spec, HaloSpec) and spec.mainloop == "wgmma" and kernel.consumer_loop):
+        return
+    running: set[str] = set()
+    issued: set[str] = set()
+    for one in [kernel.listing.instructions[position] for position in kernel.consumer_loop] * 2:
+        registers = re.findall(r"\bR\d+", one.operands)
+        if one.matches("HGMMA"):
+            issued.add(registers[1])
+        elif one.matches(r"WARPGROUP\.DEPBAR"):
+            running, issued = issued, set()
+        elif one.matches("LDSM") and registers[0] in running | issued:
+            yield f"fragment overwritten: {registers[0]} is loaded while a wgmma reads it"
+            return
+
+
 def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
     length = len(kernel.consumer_loop or ())
     large = (
@@ -196,6 +213,7 @@ GEMM_RULES: tuple[Callable[[Compiled, GemmSpec], Iterator[str]], ...] = (
     wgmma_overlaps,
     producer_never_divides,
     taps_only_shift,
+    fragments_rotate,
     short_consumer_step,
     short_issuing_loop,
     fragments_interleave,

@@ -39,5 +39,12 @@ def test_fused_layers_have_two_rivals_and_each_model_must_beat_its_better_one(ca
     assert printed.endswith("2.00x 2.00x 1.15x met sd_vae model eager or Inductor 1 of 1 1 0.80x 0.80x")
 
 
+def test_halo_layers_are_also_held_to_im2col_and_the_narrow_ones_to_their_own_target(capsys):
+    rows = [layer(10, 12, im2col_us=20, narrow=True), layer(20, 20, im2col_us=10, narrow=False), layer(30, 90)]
+    printed = summary(capsys, rows)
+    assert "narrow halo layers 1 of 1 0 1.20x 1.20x 1.30x MISSED" in printed
+    assert "our im2col, halo layers 2 of 2 1 0.50x 1.00x" in printed
+
+
 def test_every_model_is_reported():
     assert [(one.workload, one.variant) for one in report.COMPARISONS if one.workload] == [*MODELS]

@@ -12,6 +12,7 @@ from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES
 from cute_kernels.registry import Registry, build
 from cute_kernels.specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
+from cute_kernels.specs.halo import HaloSpec
 from tools.sass.listing import Listing
 from tools.sass.rules import Compiled
 
@@ -174,6 +175,24 @@ def test_paths_decide_what_is_before_the_wait_and_not_addresses(code, early):
 def test_a_fault_in_the_listing(pattern, replacement, rule):
     kernel = compiled(WGMMA)
     assert rule in broken(replace(kernel, listing=Listing(edited(kernel.listing.text, pattern, replacement))))
+
+
+HALO = HaloSpec("bfloat16", 256, 64, 64, 2, GemmInput("halo"), axes=2, store_stages=2, taps=(3, 3), dilations=(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "rule"),
+    [
+        (r"gsb0, 0x1", "gsb0, 0x0", "serialised wgmma"),
+        (r".*HGMMA.*\n", r"\g<0> /*0000*/ MUFU.RCP R0, R0 ;\n", "division in the tap loop"),
+        (r".*LDSM.*\n", r"\g<0>\g<0>", "fragments not reused"),
+        (r"(LDSM\S* |HGMMA\S* R\d+, )R\d+", r"\1R200", "fragment overwritten"),
+    ],
+)
+def test_a_fault_in_a_halo_s_tap_loop(pattern, replacement, rule):
+    kernel = compiled(HALO)
+    assert broken(kernel) == [] and len(kernel.listing.find("HGMMA", kernel.consumer_loop)) == 24
+    assert broken(replace(kernel, listing=Listing(edited(kernel.listing.text, pattern, replacement)))) == [rule]
 
 
 def test_shared_memory_is_held_to_the_architectures():
