@@ -71,7 +71,7 @@ class Contraction:
     def dtype(self) -> str:
         return self.filters.dtype
 
-    @property
+    @cached_property
     def typed_epilogue(self) -> Results:
         *plain, last = (Result(expression, region.dtype) for expression, region in zip(self.epilogue, self.results))
         return (*plain, replace(last, over="channels", finish=self.finish) if self.finish else last)

@@ -37,7 +37,7 @@ def covering(tasks: Sequence[Task], gpu: Gpu, built: Kernels) -> list[KernelSpec
 
 
 def completing(tasks: Iterable[Task], gpu: Gpu, built: Kernels) -> list[KernelSpec]:
-    """Runs each task that is supported, however slowly, on a route that takes any size."""
+    """Runs each task that is supported, however slowly."""
     added: list[KernelSpec] = []
     for task in tasks:
         with suppress(UnsupportedProblem):
@@ -51,7 +51,7 @@ def _fewest_missing(task: Task, gpu: Gpu, built: Kernels) -> list[KernelSpec]:
     def missing(choice: Choice) -> list[KernelSpec]:
         return [spec for spec in plan(task, gpu, choice).kernels if spec not in built]
 
-    ranking, first = rank(task, gpu, general=True), None
+    ranking, first = rank(task, gpu), None
     for _, choice in ranking.among(built):
         if not (lacking := missing(choice)):
             return []

@@ -1,5 +1,6 @@
 """From a task to a plan."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -29,12 +30,16 @@ from .simt.sums import plan_sum
 MAX_TENSOR_BYTES = 1 << 40
 
 
-@lru_cache(maxsize=8)  # a converted layer asks whether it can run, what that costs, and then for its plan
-def rank(task: Task, gpu: Gpu, general: bool = False) -> Ranking:
-    """With `general`, only the implicit GEMM's choices: its kernels are the ones that run at any size."""
+def rank(task: Task, gpu: Gpu) -> Ranking:
+    return _recent_ranking(task, gpu, threading.get_ident())
+
+
+@lru_cache(maxsize=16)
+def _recent_ranking(task: Task, gpu: Gpu, thread: int) -> Ranking:
+    """A converted layer asks whether it can run, what that costs, and then for its plan. Ways are not thread-safe."""
     only = _only_route(task)
     if only is None and isinstance(task, Product):
-        return Ranking((gemm_ways if general else _ways)(contraction_of(task, *_regions(task, None)), gpu))
+        return Ranking(_ways(_dense_contraction(task), gpu))
     return Ranking([OnlyWay(str(only))])
 
 
@@ -76,18 +81,19 @@ def feeding_pays(task: Task, gpu: Gpu) -> bool:
 def plan(task: Task, gpu: Gpu, choice: Choice | None = None, placements: Sequence[Placement] | None = None) -> Plan:
     """`placements` are the inputs', then the outputs'. A tensor with none is dense, in the task's memory format."""
     choice = choice or rank(task, gpu).best.choice
-    inputs, outputs = _regions(task, placements)
-    builder, only = PlanBuilder(gpu, len(inputs) + len(outputs)), _only_route(task)
+    builder, only = PlanBuilder(gpu, len(task.inputs) + len(task.outputs)), _only_route(task)
     if only is not None and choice != Choice(only):
         raise ValueError(f"{choice} cannot run this problem")
     if only == "empty" and not isinstance(task, Forward):
         pass
     elif isinstance(task, Pointwise):
-        plan_pointwise(builder, task, inputs, outputs)
+        plan_pointwise(builder, task, *_regions(task, placements))
     elif isinstance(task, Sum):
-        plan_sum(builder, task, inputs, outputs)
+        plan_sum(builder, task, *_regions(task, placements))
+    elif all(given == dense for given, dense in zip(placements or (), _dense_placements(task))):
+        _plan_contraction(builder, _dense_contraction(task), choice, only)
     else:
-        _plan_contraction(builder, contraction_of(task, inputs, outputs), choice, only)
+        _plan_contraction(builder, contraction_of(task, *_regions(task, placements)), choice, only)
     return builder.finish(choice)
 
 
@@ -127,9 +133,19 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
             copy(builder, route.stand_in, contraction.results[0], "copy out the result")
 
 
-def _regions(task: Task, placements: Sequence[Placement] | None) -> tuple[list[Region], list[Region]]:
+@lru_cache(maxsize=16)
+def _dense_contraction(task: Product) -> Contraction:
+    return contraction_of(task, *_regions(task, None))
+
+
+@lru_cache(maxsize=16)
+def _dense_placements(task: Task) -> list[Placement]:
     tensors, axes = (*task.inputs, *task.outputs), len(task.outputs[0].shape)
-    dense = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == axes)) for t in tensors]
+    return [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == axes)) for t in tensors]
+
+
+def _regions(task: Task, placements: Sequence[Placement] | None) -> tuple[list[Region], list[Region]]:
+    tensors, dense = (*task.inputs, *task.outputs), _dense_placements(task)
     placed = [*placements, *dense[len(placements) :]] if placements else dense
     regions = [
         Region(buffer, tensor.dtype, tensor.shape, tuple(placement.strides), 0, placement.alignment)

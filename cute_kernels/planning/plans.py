@@ -109,8 +109,9 @@ def flatten(arguments: Any) -> list[Argument]:
 class PlanBuilder:
     """Collects a plan's workspaces and launches, in order."""
 
-    def __init__(self, gpu: Gpu, task_buffers: int) -> None:
+    def __init__(self, gpu: Gpu, task_buffers: int, rehearses: bool = False) -> None:
         self.gpu = gpu
+        self.rehearses = rehearses  # only the shapes matter, so launches may be left out
         self._first_workspace = task_buffers
         self._workspaces: list[TensorType] = []
         self._launches: list[Launch] = []

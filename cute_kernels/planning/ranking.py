@@ -38,6 +38,9 @@ class Way(Protocol):
     def seconds(self, choice: Choice) -> float | None:
         """None if the choice is another way's. Raises ValueError if it is illegal."""
 
+    def is_plausible(self, choice: Choice) -> bool:
+        """Whether it is among this way's plausible choices. False is always safe, but slower."""
+
 
 class OnlyWay(NamedTuple):
     """Of a task that leaves nothing to choose. The cost model does not cover it."""
@@ -52,6 +55,9 @@ class OnlyWay(NamedTuple):
 
     def seconds(self, choice: Choice) -> float | None:
         return 0.0 if choice == Choice(self.route) else None
+
+    def is_plausible(self, choice: Choice) -> bool:
+        return True
 
 
 class Ranking:
@@ -72,10 +78,23 @@ class Ranking:
                 if candidate.choice not in seen:
                     yield candidate
                     seen.add(candidate.choice)
+        if not seen:
+            raise UnsupportedProblem("no tile can hold this epilogue; one over the channels takes at most 256 of them")
 
     def among(self, kernels: Kernels) -> Iterator[Candidate]:
         """The choices whose tensor-core kernel, if they have one, is one of these. Best first."""
         return _best_first(each for way in self._ways for each in way.prospects_among(kernels))
+
+    def near_best(self, kernels: Kernels) -> Iterator[Choice]:
+        """Of `among`, the best choice of all if it is there, then those within the margin of it."""
+        for number, (seconds, choice) in enumerate(self.among(kernels)):
+            # A plausible choice that leads is the best, or shows that the best is absent: the search can be spared.
+            leads = number == 0 and any(way.is_plausible(choice) for way in self._ways)
+            if number == 0 and not leads and self.best.choice.kernel in kernels:
+                yield self.best.choice
+            if self._has_under(seconds / MARGIN) if leads else seconds > MARGIN * self.best.seconds:
+                return
+            yield choice
 
     def seconds(self, choice: Choice) -> float:
         for way in self._ways:
@@ -86,6 +105,10 @@ class Ranking:
     def regret(self, seconds: float) -> float:
         """A time as a multiple of the best."""
         return seconds / self.best.seconds if seconds else 1.0
+
+    def _has_under(self, limit: float) -> bool:
+        prospects = (each for way in self._ways for each in way.prospects(True) if each.at_least < limit)
+        return any(candidate.seconds < limit for each in prospects for candidate in each.candidates())
 
 
 def _best_first(prospects: Iterable[Prospect]) -> Iterator[Candidate]:

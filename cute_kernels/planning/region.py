@@ -81,4 +81,4 @@ class Region(NamedTuple):
         return self._with(shape, broadcast_strides(self.shape, self.strides, shape))
 
     def _with(self, shape: Sequence[int], strides: Sequence[int]) -> "Region":
-        return self._replace(shape=tuple(shape), strides=tuple(strides))
+        return Region(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset, self.buffer_alignment)

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import product
 from math import ceil, log2, prod
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from ..layouts.arithmetic import ceil_div
+from ..layouts.arithmetic import ceil_div, round_up
 from .problem import ConvProblem, Problem
 from .tensor_type import TensorType
 
@@ -92,24 +92,31 @@ def _extreme_inputs(problem: Problem) -> Iterator[Shape]:
         yield (*(max(extent, 2) for extent in problem.input[:-1]), problem.input[-1])
         yield (*(1 for _ in problem.input[:-1]), problem.input[-1])
         return
-    batch, channels, *extents = problem.input
-    shortest = _shortest_extents(problem)
-    long = [max(extent, least + 2 * stride) for extent, least, stride in zip(extents, shortest, problem.stride)]
-    for spatial in product(*zip(long, shortest)):
-        yield (max(batch, 2), channels, *spatial)
-    yield (1, channels, *shortest)
-    # TMA's corners depend on how many pixels the last window leaves over: none, or the most.
-    for spare in (1, 0):
-        per_axis = zip(long, shortest, problem.stride)
-        spatial = tuple(extent - (extent - least) % stride + spare * (stride - 1) for extent, least, stride in per_axis)
-        yield (max(batch, 2), channels, *spatial)
+    batch, channels = max(problem.input[0], 2), problem.input[1]
+    lengths = [_lengths(problem, axis) for axis in range(problem.rank)]
+    yield from ((batch, channels, *spatial) for spatial in product(*(dict.fromkeys(each[:3]) for each in lengths)))
+    yield 1, channels, *(each.shortest for each in lengths)
+    yield batch, channels, *(each.ragged for each in lengths)
 
 
-def _shortest_extents(problem: ConvProblem) -> list[int]:
+class _Lengths(NamedTuple):
+    """Of one input axis. TMA's corners depend on how many pixels the last window leaves over."""
+
+    long: int  # with none left over
+    shortest: int
+    one_window: int  # the longest that gives no more outputs than the shortest
+    ragged: int  # long, with the most left over
+
+
+def _lengths(problem: ConvProblem, number: int) -> _Lengths:
+    axis, given = problem.axes[number], problem.input[2 + number]
     if problem.transposed:
-        return [max(axis.outputs + ceil_div(1 - axis.extent, axis.stride), 1) for axis in problem.axes]
-    reaches = ((axis.taps - 1) * axis.dilation + 1 for axis in problem.axes)
-    return [max(reach - sum(padding), 1) for reach, padding in zip(reaches, problem.padding)]
+        shortest = max(given + ceil_div(1 - axis.extent, axis.stride), 1)
+        return _Lengths(max(given, shortest + 2), shortest, shortest, max(given, shortest + 2))
+    window = (axis.taps - 1) * axis.dilation + 1 - sum(problem.padding[number])
+    shortest = max(window, 1)
+    long = window + round_up(max(given, shortest + 2 * axis.stride) - window, axis.stride)
+    return _Lengths(long, shortest, max(window + axis.stride - 1, shortest), long + axis.stride - 1)
 
 
 def _between(smallest: Shape, largest: Shape, fractions: Sequence[float]) -> Shape:

@@ -73,8 +73,11 @@ R = TypeVar("R", bound=_Record)
 
 class Records(Generic[R]):
     def __init__(self, root: Path, folder: str, kind: type[R]) -> None:
-        self._root, self._folder, self._kind = root, root / folder, kind
-        self._name = str(self._folder)
+        self._root, self._kind, self._name = root, kind, os.path.join(root, folder)
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Records) and self._name == other._name

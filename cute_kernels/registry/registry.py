@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import planning
 from ..architectures import DEFAULT_ARCHITECTURE, Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..planning.plans import Choice, Launch, Placement, Plan
-from ..planning.ranking import MARGIN, Kernels, Ranking
+from ..planning.ranking import Ranking
 from ..problems import Problem
 from ..problems.tasks import Forward, Task
 from ..specs.kernel import Binary, KernelSpec
@@ -46,6 +47,17 @@ class Lookup:
     @property
     def launches(self) -> tuple[Launch, ...]:
         return self.plan.launches if self.plan else ()
+
+
+class _Option(NamedTuple):
+    plan: Plan
+    binaries: dict[KernelSpec, Binary]
+    missing: list[KernelSpec]
+    tuned: Tuned | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.missing
 
 
 class Registry:
@@ -85,15 +97,15 @@ class Registry:
         gpu = Gpu.named(arch, sm_count)
         try:
             ranking = planning.rank(task, gpu)
-            preferred, tuned = self._preferred(task, gpu, ranking)
+            preferred = self._preferred(task, gpu, ranking)
         except UnsupportedProblem as error:
             return Lookup(False, None, f"unsupported: {error}")
-        if self._is_complete(preferred, gpu):
-            return Lookup(True, preferred, tuned=tuned)
-        reason = self._faults(preferred, gpu)
+        if preferred.is_complete:
+            return Lookup(True, preferred.plan, tuned=preferred.tuned)
+        reason = self._faults(preferred.plan, gpu)
         if present := next(self._present(task, gpu, ranking), None):
-            return Lookup(True, present, f"stands in for the preferred plan: {reason}")
-        return Lookup(False, preferred, reason)
+            return Lookup(True, present.plan, f"stands in for the preferred plan: {reason}")
+        return Lookup(False, preferred.plan, reason)
 
     def tuned(self, task: Task, gpu: Gpu) -> Tuned | None:
         """What tuning chose for this task on such a GPU, unless the choice is no longer legal."""
@@ -111,29 +123,23 @@ class Registry:
         With `choice`, that plan or none.
         """
         if choice:
-            plan = planning.plan(task, gpu, choice, placements)
-        else:
-            ranking, stock = planning.rank(task, gpu), stock_of(self.path, gpu.arch.name)
-            question = hash((type(task), task, gpu.sm_count, self.jit))
-            plan, _ = self._preferred(task, gpu, ranking, placements, stock.decision(question))
-        binaries = self._load(plan, gpu)
-        if not choice and len(binaries) < len(plan.kernels) and not self._can_compile():
-            plan = next(self._present(task, gpu, ranking, placements), plan)
-            binaries = self._load(plan, gpu)
-        if missing := [spec for spec in plan.kernels if spec not in binaries]:
-            if not self._can_compile():
-                raise self._miss(task, gpu, plan, choice)
-            binaries |= self._compile(missing, task, gpu)
-        if not choice and self.reuse:
-            stock.decide(question, plan.choice)
-        return plan, binaries
+            return self._completed(self._option(task, gpu, choice, placements), task, gpu, choice)
+        ranking, stock = planning.rank(task, gpu), stock_of(self.path, gpu.arch.name)
+        question = hash((type(task), task, gpu.sm_count, self.jit))
+        option = self._preferred(task, gpu, ranking, placements, stock.decision(question))
+        if not option.is_complete and not self._can_compile():
+            option = next(self._present(task, gpu, ranking, placements), option)
+        resolved = self._completed(option, task, gpu)
+        if self.reuse:
+            stock.decide(question, option.plan.choice)
+        return resolved
 
     def candidates(self, task: Task, gpu: Gpu, count: int) -> list[Choice]:
         """The choices to time. With compilation off, the best that are here stand in for any that are not."""
         wanted = planning.tuning_candidates(task, gpu, count)
         if self._can_compile():
             return wanted
-        present = [plan.choice for plan in self._present(task, gpu, planning.rank(task, gpu))]
+        present = [each.plan.choice for each in self._present(task, gpu, planning.rank(task, gpu))]
         return sorted(present, key=lambda choice: wanted.index(choice) if choice in wanted else count)[:count]
 
     def remember(self, request: Request) -> None:
@@ -148,41 +154,47 @@ class Registry:
 
     def _preferred(
         self, task: Task, gpu: Gpu, ranking: Ranking, placements: Placements = None, earlier: Choice | None = None
-    ) -> tuple[Plan, Tuned | None]:
-        """The plan to run if anything can be compiled, and the tuning that it comes from."""
+    ) -> _Option:
+        """The plan to run if anything can be compiled."""
         for tuned in neighbours.nearest(self.tunings, task, gpu):
             own = tuned.task == task
             if choice := tuned.choice if own else self.reuse and neighbours.borrowed(tuned, ranking):
                 with suppress(ValueError, UnsupportedProblem):
-                    plan = planning.plan(task, gpu, choice, placements)
-                    if own or self._is_complete(plan, gpu):
-                        return plan, tuned
+                    option = self._option(task, gpu, choice, placements)
+                    if own or option.is_complete:
+                        return option._replace(tuned=tuned)
         if self.reuse and earlier:
             with suppress(ValueError):  # two tasks may share a hash
-                return planning.plan(task, gpu, earlier, placements), None
+                return self._option(task, gpu, earlier, placements)
         incomplete = None  # it lacks only small kernels, such as a copy
-        for choice in _near_best(ranking, stock_of(self.path, gpu.arch.name).kernels()) if self.reuse else ():
-            plan = planning.plan(task, gpu, choice, placements)
-            if self._is_complete(plan, gpu):
-                return plan, None
-            incomplete = incomplete or plan
-        return incomplete or planning.plan(task, gpu, ranking.best.choice, placements), None
+        for choice in ranking.near_best(stock_of(self.path, gpu.arch.name).kernels()) if self.reuse else ():
+            option = self._option(task, gpu, choice, placements)
+            if option.is_complete:
+                return option
+            incomplete = incomplete or option
+        return incomplete or self._option(task, gpu, ranking.best.choice, placements)
 
-    def _present(self, task: Task, gpu: Gpu, ranking: Ranking, placements: Placements = None) -> Iterator[Plan]:
+    def _present(self, task: Task, gpu: Gpu, ranking: Ranking, placements: Placements = None) -> Iterator[_Option]:
         """The plans whose kernels are all here, best first."""
         for _, choice in ranking.among(stock_of(self.path, gpu.arch.name).kernels()):
             with suppress(UnsupportedProblem):
-                plan = planning.plan(task, gpu, choice, placements)
-                if self._is_complete(plan, gpu):
-                    yield plan
+                option = self._option(task, gpu, choice, placements)
+                if option.is_complete:
+                    yield option
 
-    def _is_complete(self, plan: Plan, gpu: Gpu) -> bool:
-        return all(map(stock_of(self.path, gpu.arch.name).binary, plan.kernels))
+    def _option(self, task: Task, gpu: Gpu, choice: Choice, placements: Placements) -> _Option:
+        plan, stock = planning.plan(task, gpu, choice, placements), stock_of(self.path, gpu.arch.name)
+        found = [(spec, stock.binary(spec)) for spec in plan.kernels]
+        return _Option(
+            plan, {spec: binary for spec, binary in found if binary}, [s for s, binary in found if not binary]
+        )
 
-    def _load(self, plan: Plan, gpu: Gpu) -> dict[KernelSpec, Binary]:
-        """Those of the plan's kernels that are here."""
-        stock = stock_of(self.path, gpu.arch.name)
-        return {spec: binary for spec in plan.kernels if (binary := stock.binary(spec))}
+    def _completed(self, option: _Option, task: Task, gpu: Gpu, asked: Choice | None = None) -> Resolved:
+        if option.is_complete:
+            return option.plan, option.binaries
+        if not self._can_compile():
+            raise self._miss(task, gpu, option.plan, asked)
+        return option.plan, option.binaries | self._compile(option.missing, task, gpu)
 
     def _can_compile(self) -> bool:
         return self.jit and compiler.is_installed()
@@ -214,17 +226,6 @@ class Registry:
         if not self.entries.has_stale(gpu.arch.name):
             return ""
         return f". The registry has stale entries, which `{advice.refresh_command(self.path)}` rebuilds"
-
-
-def _near_best(ranking: Ranking, kernels: Kernels) -> Iterator[Choice]:
-    """The best choice if its kernel is among these, then the others that are within the margin."""
-    best = ranking.best
-    if best.choice.kernel in kernels:
-        yield best.choice
-    for seconds, choice in ranking.among(kernels):
-        if seconds > MARGIN * best.seconds:
-            return
-        yield choice
 
 
 def _candidates_to_reach(choice: Choice | None, task: Task, gpu: Gpu) -> int:

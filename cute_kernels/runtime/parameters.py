@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ..layouts.arithmetic import Unsigned
-from ..planning.plans import Argument, MapArgument, Scalar
+from ..planning.plans import Argument, MapArgument
 from ..planning.region import Pointer
 from .driver import TENSOR_MAP_BYTES, Driver
 
@@ -37,14 +37,14 @@ class ParameterBlock:
         self._scalars: list[tuple[ctypes.c_float, int]] = []
         for position, (argument, offset) in enumerate(zip(arguments, offsets)):
             self._words[table // _WORD + position] = base + offset
-            if isinstance(argument, MapArgument):
+            if isinstance(argument, int):
+                self._words[offset // _WORD] = argument % 2**64  # little-endian, so an int32 is the low half
+            elif isinstance(argument, MapArgument):
                 self._maps.append(_MapSlot(base + offset, argument))
             elif isinstance(argument, Pointer):
                 self._pointers.append((offset // _WORD, *argument))
-            elif isinstance(argument, Scalar):
-                self._scalars.append((ctypes.c_float.from_address(base + offset), argument.position))
             else:
-                self._words[offset // _WORD] = argument % 2**64  # little-endian, so an int32 is the low half
+                self._scalars.append((ctypes.c_float.from_address(base + offset), argument.position))
 
     def point_at(self, addresses: Sequence[int], driver: Driver, scalars: Sequence[float] = ()) -> None:
         """Aims every pointer and tensor map at the buffers with these addresses, and sets the call's numbers."""
@@ -73,12 +73,10 @@ class _MapSlot:
 
 
 def _fits(argument: Argument, size: int) -> bool:
-    if isinstance(argument, MapArgument):
-        return size == TENSOR_MAP_BYTES
-    if isinstance(argument, Pointer):
-        return size == _WORD
-    if isinstance(argument, Scalar):
-        return size == 4
     if isinstance(argument, Unsigned):
         return size == 4 and 0 <= argument < 2**32
-    return size in (4, 8) and -(2 ** (8 * size - 1)) <= argument < 2 ** (8 * size - 1)
+    if isinstance(argument, int):
+        return -(2**31) <= argument < 2**31 if size == 4 else size == _WORD and -(2**63) <= argument < 2**63
+    if isinstance(argument, MapArgument):
+        return size == TENSOR_MAP_BYTES
+    return size == (_WORD if isinstance(argument, Pointer) else 4)

@@ -186,7 +186,7 @@ class GemmSpec(KernelSpec):
         """Whether the second half of a tile's columns are the gates of the first."""
         return reads_gate(self.results)
 
-    @property
+    @cached_property
     def result_columns(self) -> int:
         """Of one tile."""
         return self.tile_n >> self.gated
@@ -248,7 +248,7 @@ class GemmSpec(KernelSpec):
         """The columns of a slab that the epilogue finishes at once."""
         return gcd(self.result_columns, 32)
 
-    @property
+    @cached_property
     def chunks(self) -> int:
         """Of one consumer's share of a tile."""
         return self.slabs * self.result_columns // self.chunk
@@ -293,7 +293,7 @@ class GemmSpec(KernelSpec):
     def stores_by_tma(self, result: Result) -> bool:
         return self.store_stages > 0 and DTYPE_BYTES[result.dtype] == _BUFFERED_BYTES
 
-    @property
+    @cached_property
     def boxes(self) -> tuple[Box, ...]:
         sides = ((self.a, self.a_stage), (self.b, self.b_stage))
         chunks = sum(map(self.stores_by_tma, self.results)) + sum(each.access == "tile" for each in self.operands)

@@ -167,12 +167,12 @@ class HaloSpec(GemmSpec):
 
     # The work of one stage of A
 
-    @property
+    @cached_property
     def stage_macs(self) -> int:
         each = len(self.bundle.pieces) * MMA_K * MMA_N if self.bundle else self.columns * self.tile_k
         return self.tile_m * prod(self.taps[:2]) * each
 
-    @property
+    @cached_property
     def stage_reads(self) -> int:
         """Bytes of shared memory. Each warp reads its own lines, and B too unless wgmma does so once a slab."""
         warps, steps = self.tile_m // (STRIP * self.slabs), self.bundle.steps if self.bundle else self.mma_steps
@@ -182,11 +182,11 @@ class HaloSpec(GemmSpec):
 
     # Shared memory and TMA
 
-    @property
+    @cached_property
     def halo_box(self) -> Box:
         return Box(self.tile_k, prod(self.halo.box), self.element_bytes)
 
-    @property
+    @cached_property
     def halo_bytes(self) -> int:
         """That arrive in one stage."""
         return self.halo.boxes * self.halo_box.nbytes
@@ -195,7 +195,7 @@ class HaloSpec(GemmSpec):
     def a_stage(self) -> Stage:
         return Stage(self.halo_box._replace(rows=round_up(self.halo.rows, 8)))
 
-    @property
+    @cached_property
     def weight_stage_bytes(self) -> int:
         one_tap = len(self.bundle.fragments) * FRAGMENT_BYTES if self.bundle else self.planes * self.b_stage.nbytes
         return self.halo.taps_along(1) * one_tap

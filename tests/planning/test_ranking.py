@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES, Gpu
+from cute_kernels.planning.ranking import MARGIN
 from cute_kernels.problems import LinearProblem
 from tests.kernels.checks import three_passes
 
@@ -35,3 +36,14 @@ def test_a_choice_has_one_time_however_it_is_reached(problem, gpu):
         among = list(ranking.among(frozenset(choice.kernel for _, choice in candidates)))
         assert set(candidates) <= set(among) and among == sorted(among, key=lambda candidate: candidate.seconds)
         assert all(ranking.seconds(choice) == seconds for seconds, choice in among)
+
+
+@settings(max_examples=25)
+@given(conv_problems() | LINEARS, GPUS, st.integers(0, 12))
+def test_near_best_is_what_a_full_search_gives(problem, gpu, skipped):
+    for task in three_passes(problem):
+        ranking = planning.rank(task, gpu)
+        best, kernels = ranking.best, frozenset(choice.kernel for _, choice in islice(ranking, skipped, 400, 9))
+        near = list(ranking.near_best(kernels))
+        assert set(near) == {choice for seconds, choice in ranking.among(kernels) if seconds <= MARGIN * best.seconds}
+        assert best.choice.kernel not in kernels or ranking.seconds(near[0]) == best.seconds

@@ -176,3 +176,16 @@ def test_a_command_cures_a_miss_on_a_gpu_with_fewer_sms(run, compiled, registry)
         offline.resolve(task, small)
     assert run(str(raised.value).splitlines()[-1]).status == 0
     assert offline.resolve(task, small)[0].choice != planning.plan(task, small).choice
+
+
+@pytest.mark.parametrize(
+    ("options", "extent"), [({"stride": 9}, 7), ({"stride": 2}, 1), ({"stride": 3, "padding": (16, 0, 0)}, 2)]
+)
+def test_sizes_at_which_the_route_changes(registry, compiled, options, extent):
+    def task(extent):
+        return Forward(ck.ConvProblem((2, 16, extent, extent, extent), (16, 16, 1, 1, 1), **options))
+
+    for recorded, served in ((1, extent), (extent, 1), (extent, 31), (31, extent)):
+        own = ck.Registry(registry.path / f"{recorded}-{served}")
+        build.precompile(own, [Request(task(recorded), ARCH, GPU.sm_count)])
+        assert own.lookup(task(served))

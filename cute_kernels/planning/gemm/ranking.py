@@ -50,9 +50,13 @@ class GemmWay:
         in_parts = writes_partials(scorer.route.lowerings, spec, choice.splits)
         return scorer.seconds(tile, Configuration.of(spec), spec, choice.splits, in_parts)
 
+    def is_plausible(self, choice: Choice) -> bool:
+        own = (choice.route, self._standing) == (self._name, Standing.PLAUSIBLE)
+        return own and isinstance(choice.kernel, GemmSpec) and self._scorer.is_plausible(choice.kernel, choice.splits)
+
     @cached_property
     def _scorer(self) -> "_Scorer":
-        route = take_route(PlanBuilder(self._gpu, 0), self._contraction, self._name)
+        route = take_route(PlanBuilder(self._gpu, 0, rehearses=True), self._contraction, self._name)
         return _Scorer(self._name, route, self._gpu, feeding_seconds(self._contraction, self._gpu))
 
 
@@ -63,26 +67,26 @@ class _Scorer:
         self.family, self.cost = Family.of(self.lowering, gpu), GemmCost(self.lowering, gpu)
 
     def prospects(self, tiles: list[Tile], plausible: bool) -> Iterator[Prospect]:
-        """A tile that is mostly padding is not plausible."""
         lowering, pieces = self.lowering, len(self.route.lowerings)
         layers, facts = lowering.phases * lowering.contraction.groups, {}
         for tile in tiles:
-            config, loop = tile.config, tile.spec.loop
-            tile_m, tile_n, box = config.tile_m, config.tile_n, (config.tile_k, config.run)
+            config = tile.config
+            box = config.tile_k, config.run
             if box not in facts:
-                facts[box] = (
-                    *lowering.extents(config.run),
-                    lowering.steps(config.tile_k),
-                    self.feeding + self._preparing_seconds(config),
-                )
+                before = self.feeding + self._preparing_seconds(config)
+                facts[box] = (*lowering.extents(config.run), lowering.steps(config.tile_k), before)
             m, n, steps, before = facts[box]
-            if not plausible or (
-                (tile_m <= 2 * m or tile_m <= loop.slab)
-                and (tile_n <= 2 * n or tile_n <= max(config.run, loop.least_columns))
-            ):
-                count = -(-m // tile_m) * -(-n // tile_n) * layers
+            if not (plausible and _is_mostly_padding(config, m, n)):
+                count = -(-m // config.tile_m) * -(-n // config.tile_n) * layers
                 at_least = self.cost.at_least(tile.step_cycles * steps, count, self._may_gain_from_splits(count, steps))
                 yield Prospect(before + pieces * at_least, partial(self._candidates, tile, plausible))
+
+    def is_plausible(self, spec: GemmSpec, splits: int) -> bool:
+        config = Configuration.of(spec)._replace(multicast="")
+        tile = next((tile for tile in self.family.plausible_tiles if tile.config == config), None)
+        if tile is None or _is_mostly_padding(config, *self.lowering.extents(config.run)):
+            return False
+        return any((spec, splits) == option[1:3] for option in self._options(tile, True))
 
     def seconds(self, tile: Tile, config: Configuration, spec: GemmSpec, splits: int, in_parts: bool) -> float:
         lowerings, tiling = self.route.lowerings, Tiling.of(self.lowering, self.gpu, config, splits)
@@ -94,6 +98,10 @@ class _Scorer:
         return self.feeding + self._preparing_seconds(config) + len(lowerings) * each
 
     def _candidates(self, tile: Tile, plausible: bool) -> Iterator[Candidate]:
+        for config, spec, splits, in_parts in self._options(tile, plausible):
+            yield Candidate(self.seconds(tile, config, spec, splits, in_parts), Choice(self.name, spec, splits))
+
+    def _options(self, tile: Tile, plausible: bool) -> Iterator[tuple[Configuration, GemmSpec, int, bool]]:
         alone = Tiling.of(self.lowering, self.gpu, tile.config, 1)
         for splits in self._split_counts(alone):
             must_part = is_partial(self.route.lowerings, splits)
@@ -102,7 +110,7 @@ class _Scorer:
             for config, whole, parted in tile.variants if crowded or not plausible else tile.variants[:1]:
                 in_parts = must_part or (whole is None and may_split(self.lowering))
                 if spec := parted if in_parts else whole:
-                    yield Candidate(self.seconds(tile, config, spec, splits, in_parts), Choice(self.name, spec, splits))
+                    yield config, spec, splits, in_parts
 
     def _may_gain_from_splits(self, tiles: int, steps: int) -> bool:
         return tiles < 2 * self.gpu.sm_count and steps >= 2 * MIN_SPLIT_STEPS
@@ -129,6 +137,12 @@ class _Scorer:
             return 0.0
         viewed = contraction.features if lowering.computes is Pass.DGRAD else contraction.image
         return pass_seconds(2 * viewed.nbytes * round_up(channels, multiple) // channels, self.gpu)
+
+
+def _is_mostly_padding(config: Configuration, m: int, n: int) -> bool:
+    return (config.tile_m > 2 * m and config.tile_m > 64) or (
+        config.tile_n > 2 * n and config.tile_n > max(config.run, 8)
+    )
 
 
 def may_split(lowering: Lowering) -> bool:

@@ -44,7 +44,8 @@ def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tupl
     """
     kept, folded = contraction.axes[:-count], contraction.axes[-count:]
     image = builder.workspace(_unfolded_shape(contraction, count), contraction.dtype)
-    unfold(builder, contraction.image, image, (*(identity_axis(axis.extent) for axis in kept), *folded))
+    if not builder.rehearses:
+        unfold(builder, contraction.image, image, (*(identity_axis(axis.extent) for axis in kept), *folded))
 
     shape, stand_in = contraction.filters.shape, None
     outer, inner = shape[: -count - 1], shape[-count - 1 :]
@@ -53,7 +54,7 @@ def unfolded(builder: PlanBuilder, contraction: Contraction, count: int) -> tupl
         filters = builder.workspace((*outer, image.shape[-1]), contraction.dtype).narrow(-1, 0, prod(inner))
         if contraction.computes is Pass.WGRAD:
             stand_in = filters.unflatten(-1, inner)
-        else:
+        elif not builder.rehearses:
             copy(builder, contraction.filters, filters.unflatten(-1, inner), "fold the filter")
     filters = filters.unflatten(-1, (1,) * count + (prod(inner),))
 

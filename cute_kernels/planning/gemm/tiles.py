@@ -85,7 +85,7 @@ class Family:
                 forms = [spec if self.kernel_like(spec, partial) == spec else None for partial in (False, True)]
                 if any(forms):
                     tiles.append(self.tile_of(Variant(Configuration.of(spec), *forms)))
-        return sorted(tiles, key=lambda tile: repr(tile.held))
+        return sorted(tiles, key=self._precedence)
 
     def tile_of(self, held: Variant) -> Tile:
         return replace(self._tile(held.config._replace(multicast=""), held.whole or held.partial), held=(held,))
@@ -103,6 +103,11 @@ class Family:
         if spec.operands != demands.operands and not self.lowering.accepts(spec.operands):
             return None
         return spec_for(demands._replace(operands=spec.operands), arch, config)
+
+    def _precedence(self, tile: Tile) -> tuple[bool, str]:
+        """The cost model does not tell one way of reading an operand from another, but the layer's own is cheapest."""
+        whole = tile.held[0].whole
+        return whole is None or whole.operands != self.demands.operands, repr(tile.held)
 
     def _tile(self, config: Configuration, otherwise: GemmSpec | None = None) -> Tile:
         spec = spec_for(self.demands, self.gpu.arch, config) or otherwise

@@ -24,7 +24,8 @@ MAX_PADDING = 2  # of a plausible kernel's pixels, over the layer's
 
 
 def halo_ways(contraction: Contraction, gpu: Gpu) -> list["HaloWay"]:
-    ways = [HaloWay(HALO, replace(contraction, feed=None), gpu, feeding_seconds(contraction, gpu))]
+    unfed = replace(contraction, feed=None) if contraction.feed else contraction
+    ways = [HaloWay(HALO, unfed, gpu, feeding_seconds(contraction, gpu))]
     ways += [HaloWay(HALO_FED, contraction, gpu, 0.0)] * (contraction.feed is not None)
     return [way for way in ways if takes(way.contraction)]
 
@@ -33,19 +34,26 @@ class HaloWay:
     def __init__(self, name: str, contraction: Contraction, gpu: Gpu, before: float) -> None:
         self.name, self.contraction, self._gpu, self._before = name, contraction, gpu, before
         self._lowering = Lowering(contraction, "im2col")  # the same walks, and the same ways to read operands
+        self._scored: dict[HaloSpec, tuple[float, bool]] = {}
 
     def prospects(self, plausible: bool) -> list[Prospect]:
         return [self._prospect(kernels_of(self._layer, self._gpu.arch, plausible), plausible)]
 
     def prospects_among(self, kernels: Kernels) -> list[Prospect]:
         fitting = (spec for spec in kernels if isinstance(spec, HaloSpec) and self._fits(spec))
-        return [self._prospect(sorted(fitting, key=repr), False)]
+        return [self._prospect(sorted(fitting, key=self._precedence), False)]
 
     def seconds(self, choice: Choice) -> float | None:
         if choice.route != self.name:
             return None
         spec = self.check(choice)
         return self._seconds(spec, self._tiling(spec))
+
+    def is_plausible(self, choice: Choice) -> bool:
+        spec = choice.kernel
+        if choice.route != self.name or not isinstance(spec, HaloSpec):
+            return False
+        return spec in kernels_of(self._layer, self._gpu.arch, True) and not self._is_padded(spec, self._tiling(spec))
 
     def check(self, choice: Choice) -> HaloSpec:
         """A choice may come from a file. It is legal if planning could have made it, whatever its stage counts."""
@@ -67,25 +75,38 @@ class HaloWay:
         layer, arch = self._layer, self._gpu.arch
         if (spec.taps, spec.results) != (layer.taps, layer.demands.results):
             return False
-        if spec.operands != layer.demands.operands and not self._lowering.accepts(spec.operands):
-            return False
-        layer = layer._replace(demands=layer.demands._replace(operands=spec.operands))
+        if spec.operands != layer.demands.operands:
+            if not self._lowering.accepts(spec.operands):
+                return False
+            layer = layer._replace(demands=layer.demands._replace(operands=spec.operands))
         expected = kernel_for(layer, arch, Shape.of(spec))
         if expected is None or expected == spec:
             return expected is not None
         ring = {} if spec.resident else {"weight_stages": spec.weight_stages}
         return replace(expected, stages=spec.stages, **ring) == spec and spec.suits(arch)
 
+    def _precedence(self, spec: HaloSpec) -> tuple[object, ...]:
+        """Among equal times, the layer's own way of reading its operands, and the same in every process."""
+        accesses = [operand.access for operand in spec.operands]
+        return spec.operands != self._layer.demands.operands, Shape.of(spec), spec.stages, spec.weight_stages, accesses
+
     def _prospect(self, specs: Iterable[HaloSpec], plausible: bool) -> Prospect:
         return Prospect(self._before, partial(self._candidates, specs, plausible))
 
     def _candidates(self, specs: Iterable[HaloSpec], plausible: bool) -> Iterator[Candidate]:
         for spec in specs:
-            tiling = self._tiling(spec)
-            # A bundle is worth its padding, since the other routes would copy its tensors.
-            padded = tiling.tiles.rows * spec.tile_m > MAX_PADDING * self._lowering.pixels and not spec.bundle
-            if self._counts(tiling) and not (plausible and padded):
-                yield Candidate(self._seconds(spec, tiling), Choice(self.name, spec))
+            if (scored := self._scored.get(spec)) is None:
+                tiling = self._tiling(spec)
+                if not self._counts(tiling):
+                    continue
+                scored = self._scored[spec] = self._seconds(spec, tiling), self._is_padded(spec, tiling)
+            seconds, padded = scored
+            if not (plausible and padded):
+                yield Candidate(seconds, Choice(self.name, spec))
+
+    def _is_padded(self, spec: HaloSpec, tiling: HaloTiling) -> bool:
+        """A bundle is worth its padding, since the other routes would copy its tensors."""
+        return tiling.tiles.rows * spec.tile_m > MAX_PADDING * self._lowering.pixels and not spec.bundle
 
     def _tiling(self, spec: HaloSpec) -> HaloTiling:
         return HaloTiling.of(self._lowering, self._layer, spec, self._gpu)
