@@ -1,4 +1,4 @@
-"""Version 0.1 wrote data/format_1. Never regenerate those files: every later version must open them whole."""
+"""Version 0.1 wrote data/format_1, and the next data/format_2. Never regenerate them: all later ones must open them."""
 
 import shutil
 import subprocess
@@ -15,7 +15,7 @@ import cute_kernels as ck
 from cute_kernels import workloads
 from cute_kernels.architectures import Gpu
 from cute_kernels.cli import main
-from cute_kernels.epilogue import ACCUMULATOR, apply, operand
+from cute_kernels.epilogue import ACCUMULATOR, GATE, Result, apply, operand, scalar
 from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry.build import kernels_for
@@ -24,6 +24,7 @@ from tests.harness import assert_one_rounding, on_gpu, random_normal, reference,
 from tests.models.modelling import assert_matches, in_float64
 
 FORMAT_1 = Path(__file__).parent / "data" / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2")
 CONV = ck.ConvProblem(
     (8, 64, 28, 30), (128, 64, 3, 3), padding=((1, 0), 1), stride=2, bias=True, residual=True, activation="relu"
 )
@@ -174,3 +175,31 @@ assert {{torch.ops.cute_kernels.conv.default, torch.ops.cute_kernels.linear.defa
 assert len(torch.load({str(FORMAT_1 / "converted.pt")!r}, weights_only=False)[0].forward.report) == 4
 """
     subprocess.run([sys.executable, "-c", script], cwd=FORMAT_1.parents[2], check=True)
+
+
+RANGED = ck.ConvProblem((8, 64, 48, 48), (64, 64, 3, 3), stride=2, bias=True, residual=(8, 64, 1, 1))
+TYPED = ck.LinearProblem((40, 256), (64, 256), epilogue=(ACCUMULATOR * scalar(0), Result(ACCUMULATOR, "float32")))
+GATED = ck.LinearProblem((300, 128), (256, 128), epilogue=(ACCUMULATOR * apply("sigmoid", GATE),))
+TRANSPOSED_LINEAR = ck.LinearProblem((16, 64), (64, 32), transposed=True)
+IN_FORMAT_2 = {RANGED: (1, 64, 8, 8), TYPED: (), GATED: (1, 128), TRANSPOSED_LINEAR: ()}  # and the smallest inputs
+
+
+def test_a_workload_with_ranges_opens():
+    assert {layer.problem: layer.smallest for layer in workloads.load(FORMAT_2 / "workload.json").layers} == IN_FORMAT_2
+
+
+def test_format_2_keeps_its_ranges_and_tuned_choices():
+    registry = ck.Registry(FORMAT_2 / "registry")
+    assert not registry.unusable_records()
+    assert {request.task.problem: request.smallest for request in registry.requests} == IN_FORMAT_2
+    assert all(kernels_for(registry, request) for request in registry.requests)
+    typed, gated = (registry.tuned(Forward(problem), Gpu.named("sm_90a")).choice for problem in (TYPED, GATED))
+    assert described(typed) == ("gemm", 1, "gemm_nn_bfloat16_64x16x64x16_pingpong_fused")
+    assert described(gated) == ("gemm", 1, "gemm_nn_bfloat16_64x16x64x16_pingpong_multicast_a_gated")
+    assert [result.dtype for result in typed.kernel.results] == ["bfloat16", "float32"]
+
+
+def test_a_workload_that_uses_nothing_new_is_written_as_before(tmp_path):
+    for name in ("workload.json", "recorded.json"):
+        workloads.load(FORMAT_1 / name).save(tmp_path / name)
+        assert (tmp_path / name).read_text() == (FORMAT_1 / name).read_text()
