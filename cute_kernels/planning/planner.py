@@ -7,13 +7,13 @@ from itertools import islice
 
 from ..architectures import Gpu
 from ..errors import UnsupportedProblem
-from ..problems.tasks import Forward, Pointwise, Product, Sum, Task
+from ..problems.tasks import Forward, InputGradient, Pointwise, Product, Sum, Task, WeightGradient
 from ..problems.tensor_type import dense_strides
 from ..specs.gemm import GemmSpec
 from ..specs.halo import HaloSpec
 from ..specs.mainloops import MMA_DOUBLE, MMA_SINGLE
 from .contraction import Contraction, contraction_of
-from .feeding import fed_beforehand
+from .feeding import fed_beforehand, feeding_seconds
 from .gemm.launches import plan_gemm
 from .gemm.ranking import check_choice, gemm_ways
 from .gemm.routes import is_depthwise, route_standings, take_route
@@ -44,7 +44,7 @@ def _recent_ranking(task: Task, gpu: Gpu, thread: int) -> Ranking:
 
 
 def _ways(contraction: Contraction, gpu: Gpu) -> list[Way]:
-    return [*gemm_ways(contraction, gpu), *halo_ways(contraction, gpu)]
+    return [*gemm_ways(contraction, gpu, feeding_seconds(contraction, gpu)), *halo_ways(contraction, gpu)]
 
 
 def choices(task: Task, gpu: Gpu) -> Iterator[Choice]:
@@ -134,7 +134,7 @@ def _plan_contraction(builder: PlanBuilder, contraction: Contraction, choice: Ch
 
 
 @lru_cache(maxsize=16)
-def _dense_contraction(task: Product) -> Contraction:
+def _dense_contraction(task: Forward | InputGradient | WeightGradient) -> Contraction:
     return contraction_of(task, *_regions(task, None))
 
 

@@ -1,6 +1,6 @@
 """One layer at other batch and image sizes. A range is its largest problem, and the shape of its smallest input."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import product
 from math import ceil, log2, prod
@@ -45,7 +45,7 @@ def resized(problem: P, input: Sequence[int], units_follow: bool = False) -> P:
     )
 
 
-def sizeless(problem: Problem) -> Hashable:
+def sizeless(problem: Problem) -> tuple[object, ...]:
     """Equal for one layer at any two sizes. It leaves out the memory format, which some sizes cannot show."""
     kept = (getattr(problem, field.name) for field in fields(problem) if field.name not in _SIZED_FIELDS)
     return type(problem), len(problem.input), problem.residual is False, *kept

@@ -64,7 +64,7 @@ def precompile(
     kernels = list(dict.fromkeys(kernels))
     for request in accepted:
         if isinstance(task := request.task, Product):
-            others = [replace(task, problem=problem) for problem in extremes(task.problem)]
+            others: list[Task] = [replace(task, problem=problem) for problem in extremes(task.problem)]
             kernels += _added(cover.completing, others, request, kernels)
     return replace(build(registry, kernels, jobs, progress), refused=refused)
 

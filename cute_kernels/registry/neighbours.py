@@ -47,7 +47,7 @@ def _own_regret(tuned: Tuned) -> float:
 
 
 @lru_cache(maxsize=8)
-def _index(tunings: Records[Tuned], version: Hashable) -> dict[Hashable, list[tuple[int, Tuned]]]:
+def _index(tunings: Records[Tuned], version: Hashable) -> dict[tuple[object, ...], list[tuple[int, Tuned]]]:
     index = defaultdict(list)
     for tuned in tunings.with_held():
         if isinstance(tuned.task, Product):
@@ -55,5 +55,5 @@ def _index(tunings: Records[Tuned], version: Hashable) -> dict[Hashable, list[tu
     return dict(index)
 
 
-def _layer(task: Product, arch: str, sm_count: int) -> Hashable:
+def _layer(task: Product, arch: str, sm_count: int) -> tuple[object, ...]:
     return type(task), isinstance(task, Forward) and task.keep_preactivation, sizeless(task.problem), arch, sm_count

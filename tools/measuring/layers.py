@@ -76,7 +76,7 @@ class LayerJob:
     def without_a_halo(self, gpu: Gpu) -> Choice | None:
         """For a bare layer that the cost model gives to the halo route, its best choice on any other."""
         if self.variant == "bare" and isinstance(next(planning.choices(self.tasks[0], gpu)).kernel, HaloSpec):
-            return planning.rank(self.tasks[0], gpu, general=True).best.choice
+            return next(each for each in planning.choices(self.tasks[0], gpu) if not isinstance(each.kernel, HaloSpec))
         return None
 
     def kernels(self, registry: Registry, gpu: Gpu) -> list[Kernel]:

@@ -9,7 +9,6 @@ from ...layouts.arithmetic import ceil_div, round_up
 from ...layouts.linear import VECTOR_BYTES
 from ...specs.gemm import GemmSpec
 from ..contraction import Contraction, Pass
-from ..feeding import feeding_seconds
 from ..plans import Choice, PlanBuilder
 from ..ranking import Candidate, Kernels, Prospect
 from .configurations import Configuration
@@ -24,13 +23,15 @@ MIN_SPLIT_STEPS = 4  # fewer would not even fill the ring
 MAX_PARTIAL_GROWTH = 2  # of the splits' float32 sums, over the contraction's tensors
 
 
-def gemm_ways(contraction: Contraction, gpu: Gpu) -> list["GemmWay"]:
-    return [GemmWay(contraction, gpu, name, standing) for name, standing in route_standings(contraction).items()]
+def gemm_ways(contraction: Contraction, gpu: Gpu, feeding: float) -> list["GemmWay"]:
+    """`feeding` is the time of the passes that make the input."""
+    return [GemmWay(contraction, gpu, feeding, *route) for route in route_standings(contraction).items()]
 
 
 class GemmWay:
-    def __init__(self, contraction: Contraction, gpu: Gpu, name: str, standing: Standing) -> None:
+    def __init__(self, contraction: Contraction, gpu: Gpu, feeding: float, name: str, standing: Standing) -> None:
         self._contraction, self._gpu, self._name, self._standing = contraction, gpu, name, standing
+        self._feeding = feeding
 
     def prospects(self, plausible: bool) -> Iterable[Prospect]:
         if self._standing is Standing.STAND_IN or (plausible and self._standing is Standing.LEGAL):
@@ -57,7 +58,7 @@ class GemmWay:
     @cached_property
     def _scorer(self) -> "_Scorer":
         route = take_route(PlanBuilder(self._gpu, 0, rehearses=True), self._contraction, self._name)
-        return _Scorer(self._name, route, self._gpu, feeding_seconds(self._contraction, self._gpu))
+        return _Scorer(self._name, route, self._gpu, self._feeding)
 
 
 class _Scorer:

@@ -82,8 +82,8 @@ class HaloWay:
         expected = kernel_for(layer, arch, Shape.of(spec))
         if expected is None or expected == spec:
             return expected is not None
-        ring = {} if spec.resident else {"weight_stages": spec.weight_stages}
-        return replace(expected, stages=spec.stages, **ring) == spec and spec.suits(arch)
+        ring = (expected if spec.resident else spec).weight_stages
+        return replace(expected, stages=spec.stages, weight_stages=ring) == spec and spec.suits(arch)
 
     def _precedence(self, spec: HaloSpec) -> tuple[object, ...]:
         """Among equal times, the layer's own way of reading its operands, and the same in every process."""
