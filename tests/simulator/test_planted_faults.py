@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import cute_kernels as ck
+from cute_kernels import planning
 from cute_kernels.layouts.tensor_map import Im2colMap
+from cute_kernels.problems.tasks import Forward
+from cute_kernels.runtime import bind
 
 from . import (
     AccumulatorInFlight,
@@ -27,15 +30,18 @@ from . import (
 SEEDS = range(3)
 
 
-def is_exact(seed, **faults):
+def is_exact(seed, route="im2col", **faults):
     """One SM runs several tiles of more K steps than there are stages, so every buffer is used again."""
     generator = torch.Generator().manual_seed(0)
     x, w = (
         torch.randint(-2, 3, shape, generator=generator).bfloat16().contiguous(memory_format=torch.channels_last)
         for shape in ((3, 128, 19, 14), (128, 128, 3, 3))
     )
-    with simulated_gpu(sm_count=1, seed=seed, **faults):
-        result = ck.conv2d(x, w, padding=(1, 0))
+    task = Forward(ck.ConvProblem(x.shape, w.shape, padding=(1, 0)))
+    with simulated_gpu(sm_count=1, seed=seed, **faults) as simulator:
+        choices = (each for each in planning.choices(task, simulator.gpu) if each.route == route)
+        choice = next(each for each in choices if not getattr(each.kernel, "resident", False))
+        (result,) = bind(task, (x, w), choice=choice)((x, w))
     return torch.equal(result, F.conv2d(x.double(), w.double(), padding=(1, 0)).bfloat16())
 
 
@@ -106,6 +112,15 @@ def test_a_fault_in_the_ptx_is_reported(fault):
     for seed in SEEDS:
         with pytest.raises(expected):
             is_exact(seed, edit_ptx=edit)
+
+
+@pytest.mark.parametrize(
+    "fault", ["no wait for a full stage", "no wait for an empty stage", "stage released under wgmma", "no proxy fence"]
+)
+def test_a_fault_in_a_halo_s_two_rings_is_reported(fault):
+    edit, expected = FAULTS[fault]
+    with pytest.raises(expected):
+        is_exact(0, "halo", edit_ptx=edit)
 
 
 def in_the_im2col_map(change):

@@ -49,9 +49,7 @@ def kernel(spec: cutlass.Constexpr, arguments: Any) -> None:
 @cute.jit
 def _produce(spec: cutlass.Constexpr, arguments: GemmArguments, warp: Int32) -> None:
     producer = HaloProducer(spec, arguments, HaloShared.of(spec), warp)
-    cutlass.if_generate(warp == 0, producer.load_operands)
-    if const_expr(spec.residual_stages):
-        cutlass.if_generate((warp == 1) | (warp == 2), partial(producer.load_residuals, warp - 1))
+    producer.play()
     if const_expr(spec.bundle is None):
         cutlass.if_generate(warp == 3, producer.load_weights)
     if const_expr(spec.prologue is not None):

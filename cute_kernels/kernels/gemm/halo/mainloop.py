@@ -29,13 +29,13 @@ Lines = dict[int, Any]  # something for each of the halo's lines that a warp rea
 
 @dataclass(frozen=True)
 class HaloMainloop:
-    """Its registers outlive a tile: the accumulators of the planes that are not finished, and the weights' cursor."""
+    """Two things outlive a tile, in registers: the sums of unfinished planes, and the cursor of the weights' ring."""
 
     spec: HaloSpec
     shared: HaloShared
     pixels: Pixels
     row: Index  # this lane's, in its warp's first line
-    sums: cute.Tensor  # (value, slab, plane) in the order of the MMAs: slab by slab
+    sums: cute.Tensor  # slab after slab, and within each plane after plane
     weights_at: cute.Tensor
 
     @classmethod

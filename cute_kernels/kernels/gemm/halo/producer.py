@@ -47,7 +47,7 @@ class HaloProducer(Producer):
 
     @cute.jit
     def load_weights(self) -> None:
-        """For the CTA's first tile alone, if they are resident. A kernel that slides has no step for each plane."""
+        """For the CTA's first tile alone, if they are resident. A kernel that slides stacks a step's planes."""
         spec, scheduler, ring, cursor = self.spec, self.scheduler, self.shared.weight_ring, Cursor.start()
         end = cutlass.min(scheduler.end, scheduler.first + 1) if spec.resident else scheduler.end
         steps = spec.weight_stages // spec.taps[0] if spec.resident else self.arguments.steps
