@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.flop_counter import register_flop_formula
 
 from .call import ConvOptions, options_of
-from .library import FORWARD, FORWARD_INTO, INPUT_GRADIENT, WEIGHT_GRADIENT
+from .library import FED, FED_INTO, FORWARD, FORWARD_INTO, INPUT_GRADIENT, WEIGHT_GRADIENT
 
 Shape = Sequence[int]
 
@@ -29,6 +29,14 @@ def _forward_into(results: Sequence[Shape], *arguments: Any, out_shape: None) ->
     return _forward(*arguments, out_shape=results)
 
 
+def _fed(appended: Shape | None, prologue: str | None, operands: Any, *arguments: Any, out_shape: Any) -> int:
+    return _forward(*arguments, out_shape=out_shape)
+
+
+def _fed_into(results: Sequence[Shape], *arguments: Any, out_shape: None) -> int:
+    return _fed(*arguments, out_shape=results)
+
+
 def _input_gradient(gradient: Shape, weight: Shape, _: Any, *options: Any, out_shape: Shape) -> int:
     return _flops(out_shape, weight, gradient, options)
 
@@ -37,10 +45,13 @@ def _weight_gradient(gradient: Shape, input: Shape, _: Any, *options: Any, out_s
     return _flops(input, out_shape, gradient, options)
 
 
-for _ops, _formula in (
+_FORMULAS: tuple[tuple[Any, Any], ...] = (
     (FORWARD, _forward),
     (FORWARD_INTO, _forward_into),
+    ([FED], _fed),
+    ([FED_INTO], _fed_into),
     (INPUT_GRADIENT, _input_gradient),
     (WEIGHT_GRADIENT, _weight_gradient),
-):
+)
+for _ops, _formula in _FORMULAS:
     register_flop_formula([op.overloadpacket for op in _ops])(_formula)

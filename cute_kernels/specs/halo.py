@@ -227,8 +227,8 @@ class HaloSpec(GemmSpec):
         """The epilogue's buffers shrink until the halo has a stage to spare."""
         spec = self._with_buffers(arch)
         for most in (spec.store_stages + spec.residual_stages, 4, 3, 2):
-            buffers = {"store_stages": min(spec.store_stages, most), "residual_stages": min(spec.residual_stages, most)}
-            spec = replace(spec, stages=self.fewest_stages, **buffers)
+            stores, residuals = min(spec.store_stages, most), min(spec.residual_stages, most)
+            spec = replace(spec, stages=self.fewest_stages, store_stages=stores, residual_stages=residuals)
             spare = arch.shared_bytes - spec.shared.barriers - 2 * SWIZZLE_PERIOD
             if spare >= spec.a_stage.nbytes:
                 break

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import cute_kernels as ck
 from cute_kernels.epilogue import ACCUMULATOR, GATE, apply, operand
 from cute_kernels.epilogue.text import encode_epilogue
 from cute_kernels.errors import InvalidProblem
 from cute_kernels.ops.call import Call, ConvOptions, Feed
-from cute_kernels.ops.library import FED
+from cute_kernels.ops.library import FED, FED_INTO
 from cute_kernels.problems import ConvProblem
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.problems.tensor_type import TensorType
@@ -40,6 +41,9 @@ def test_the_op_computes_and_records_its_problem():
         inputs = task_inputs(Forward(PROBLEM), gpu.device)
         (result,) = FED(*op_arguments(inputs))
         assert_exact(result, reference(PROBLEM, inputs)[0])
+        with FlopCounterMode(display=False) as counter:
+            FED_INTO([written := torch.empty_like(result)], *op_arguments(inputs))
+        assert torch.equal(written, result) and counter.get_total_flops() == 2 * PROBLEM.macs
     with ck.record() as recording:
         (fake,) = FED(*op_arguments([each.to("meta") for each in inputs]))
     assert (fake.shape, fake.stride()) == (result.shape, result.stride())

@@ -1,7 +1,7 @@
 """The GEMM's shared memory, as swizzled CuTe tensors and barrier rings."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
@@ -92,7 +92,7 @@ class Shared:
     barriers: cute.Pointer
 
     @classmethod
-    def of(cls, spec: GemmSpec) -> "Shared":
+    def of(cls, spec: GemmSpec) -> Self:
         start = cute.arch.get_dyn_smem(cutlass.Uint8, SWIZZLE_PERIOD)
         return cls(spec, start, pinned(start + spec.shared.barriers, cutlass.Int64, 8))
 

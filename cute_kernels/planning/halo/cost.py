@@ -1,6 +1,5 @@
 """The cost model of a halo kernel: the GEMM's, with the same constants, over the halo's own counts."""
 
-from copy import copy
 from functools import lru_cache
 
 from ...epilogue import OPERATIONS, Expr
@@ -31,9 +30,8 @@ class HaloCost(cost.GemmCost):
     _tiling: HaloTiling
 
     def of(self, spec: HaloSpec, tiling: HaloTiling) -> float:
-        one = copy(self)  # threads share a ranking
-        one._spec, one._tiling = spec, tiling
-        return one.seconds(spec, Configuration.of(spec), tiling.tiles, 1, False)
+        self._spec, self._tiling = spec, tiling
+        return self.seconds(spec, Configuration.of(spec), tiling.tiles, 1, False)
 
     def _math_cycles(self, spec: GemmSpec) -> float:
         spec, arch, tiles = self._spec, self.gpu.arch, self._tiling.tiles

@@ -87,8 +87,10 @@ class HaloShared(Shared):
     def stacked_b(self) -> cute.Tensor:
         """The same as (n, k, stage and vertical tap), with the planes side by side in N."""
         spec, one = self.spec, self.spec.b_stage
-        stacked = {"panels": one.panels * spec.planes} if spec.b.run else {"boxes": one.boxes * spec.planes}
-        return self._weights(one._replace(**stacked), 1).matrix(not spec.b.run, 0, spec.columns)
+        beside, below = (spec.planes, 1) if spec.b.run else (1, spec.planes)
+        return self._weights(Stage(one.box, one.panels * beside, one.boxes * below), 1).matrix(
+            not spec.b.run, 0, spec.columns
+        )
 
     @property
     def weight_ring(self) -> Ring:
