@@ -95,11 +95,10 @@ class Cta:
         launch, geometry = self.cluster.launch, self.cluster.launch.geometry
         stem, _, letter = name[1:].partition(".")
         axis = "xyz".index(letter or "x")
-        clusters = [ctas // size for ctas, size in zip(launch.grid_shape, launch.cluster_shape)]
-        within = _coordinate(self.rank, launch.cluster_shape, axis)
+        within = coordinate(self.rank, launch.cluster_shape, axis)
         if stem in ("ctaid", "clusterid"):
             number = collapsed(np.array(self.indices, np.uint32)[lanes // geometry.threads]) // geometry.cluster
-            place = _coordinate(number, clusters, axis)
+            place = coordinate(number, launch.cluster_counts, axis)
             return place * launch.cluster_shape[axis] + within if stem == "ctaid" else place
         if axis and stem in ("tid", "ntid"):
             return int(stem == "ntid")
@@ -109,7 +108,7 @@ class Cta:
         uniform = {
             "ntid": geometry.threads,
             "nctaid": launch.grid_shape[axis],
-            "nclusterid": clusters[axis],
+            "nclusterid": launch.cluster_counts[axis],
             "cluster_ctaid": within,
             "cluster_ctarank": self.rank,
             "cluster_nctaid": launch.cluster_shape[axis],
@@ -121,7 +120,7 @@ class Cta:
         return uniform[stem]
 
 
-def _coordinate(number, shape, axis):
+def coordinate(number, shape, axis):
     return number // prod(shape[:axis]) % shape[axis]
 
 

@@ -1,4 +1,4 @@
-// Three of CUTLASS's sm90 convolution kernels, and for each a host function that works out its launch.
+// CUTLASS's convolution kernels for the architecture SM, and for each a host function that works out its launch.
 // test_cutlass.py runs them in the simulator. Nothing here calls the CUDA driver.
 
 #include <algorithm>
@@ -64,15 +64,25 @@ using namespace cute;
 using namespace cutlass::layout;
 using cutlass::conv::Operator;
 
-template <Operator Pass, class Inputs, class Output, class Tile, class Cluster>
+#if SM == 90
+using Architecture = cutlass::arch::Sm90;
+using MainloopSchedule = cutlass::conv::collective::KernelScheduleAuto;
+using EpilogueSchedule = cutlass::epilogue::TmaWarpSpecialized;
+#else
+using Architecture = cutlass::arch::Sm100;
+using MainloopSchedule = cutlass::conv::KernelImplicitTmaWarpSpecialized1SmSm100;
+using EpilogueSchedule = cutlass::epilogue::TmaWarpSpecialized1Sm;
+#endif
+
+template <Operator Pass, class Element, class Inputs, class Output, class Tile, class Cluster>
 struct Convolution {
+  static constexpr int vector = 16 / sizeof(Element);
   using Mainloop = typename cutlass::conv::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Pass, half_t, Inputs, 8, half_t, Inputs, 8, float, Tile,
-      Cluster, cutlass::conv::collective::StageCount<3>, cutlass::conv::collective::KernelScheduleAuto>::CollectiveOp;
+      Architecture, cutlass::arch::OpClassTensorOp, Pass, Element, Inputs, vector, Element, Inputs, vector, float, Tile,
+      Cluster, cutlass::conv::collective::StageCount<3>, MainloopSchedule>::CollectiveOp;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
-      cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, Output, 8, half_t, Output, 8,
-      cutlass::epilogue::TmaWarpSpecialized>::CollectiveOp;
+      Architecture, cutlass::arch::OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
+      float, float, void, Output, vector, Element, Output, vector, EpilogueSchedule>::CollectiveOp;
   using Problem = typename Mainloop::ProblemShape;
   using Kernel = cutlass::conv::kernel::ConvUniversal<Problem, Mainloop, Epilogue>;
 
@@ -88,8 +98,8 @@ struct Convolution {
     Problem problem(cutlass::conv::Mode::kCrossCorrelation, first<axes + 2>(request.image),
                     first<axes + 2>(request.filters), first<axes>(request.before), first<axes>(request.after),
                     first<axes>(request.stride), first<axes>(request.dilation), 1);
-    typename Kernel::Arguments arguments(problem, {(half_t *)request.a, (half_t *)request.b}, {});
-    arguments.epilogue.ptr_D = (half_t *)request.result;
+    typename Kernel::Arguments arguments{problem, {(Element *)request.a, (Element *)request.b}, {}};
+    arguments.epilogue.ptr_D = (Element *)request.result;
     auto &strides = arguments.epilogue.dD;
     if constexpr (Pass == Operator::kWgrad) {
       strides = cutlass::make_cute_packed_stride(strides, problem.shape_C, problem.stride_C, Pass);
@@ -121,6 +131,11 @@ struct Convolution {
   extern "C" int plan_##name(const Request &request, Launch &launch) { return name##_types::plan(request, launch); }
 
 // Each cluster shares the operand that im2col loads: A along N, or in wgrad B along M.
-EXPORT(fprop, Operator::kFprop, TensorNHWC, TensorNHWC, Shape<_64, _64, Shape<_64>>, Shape<_2, _2, _1>)
-EXPORT(dgrad, Operator::kDgrad, TensorNHWC, TensorNHWC, Shape<_64, _64, Shape<_64>>, Shape<_1, _2, _1>)
-EXPORT(wgrad, Operator::kWgrad, TensorNDHWC, TensorKCSRT, Shape<_64, Shape<_64>, Shape<_64>>, Shape<_2, _1, _1>)
+#if SM == 90
+EXPORT(fprop, Operator::kFprop, half_t, TensorNHWC, TensorNHWC, Shape<_64, _64, Shape<_64>>, Shape<_2, _2, _1>)
+EXPORT(dgrad, Operator::kDgrad, half_t, TensorNHWC, TensorNHWC, Shape<_64, _64, Shape<_64>>, Shape<_1, _2, _1>)
+EXPORT(wgrad, Operator::kWgrad, half_t, TensorNDHWC, TensorKCSRT, Shape<_64, Shape<_64>, Shape<_64>>, Shape<_2, _1, _1>)
+#else
+// Both operands of a wgrad are MN-major, which in TF32 takes the swizzle with 32-byte atoms.
+EXPORT(wgrad, Operator::kWgrad, float, TensorNDHWC, TensorKCSRT, Shape<_64, Shape<_64>, Shape<_32>>, Shape<_2, _1, _1>)
+#endif

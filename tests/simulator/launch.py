@@ -1,7 +1,7 @@
 """One launch: its parameters, its memory, and the record that it leaves."""
 
 import ctypes
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from math import prod
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from cute_kernels.runtime.driver import Geometry
 
-from .cluster import Cluster
+from .cluster import Cluster, coordinate
 from .errors import InvalidLaunch
 from .global_memory import GlobalMemory, Span
 from .threads import WARP
@@ -47,6 +47,7 @@ class Launch:
         self.grid_shape = getattr(geometry, "grid_shape", (geometry.grid, 1, 1))
         self.cluster_shape = getattr(geometry, "cluster_shape", (geometry.cluster, 1, 1))
         _check_geometry(program, geometry, self.grid_shape, self.cluster_shape)
+        self.cluster_counts = [ctas // size for ctas, size in zip(self.grid_shape, self.cluster_shape)]
         self.program, self.geometry, self.random = program, geometry, random
         self.cooperative = program.cooperative or geometry.cluster > 1
         self.shared_bytes = program.static_shared_bytes + geometry.shared_bytes
@@ -56,6 +57,7 @@ class Launch:
         self.tensor_maps = {}  # by address
         self.record = LaunchRecord(program.symbol, geometry, Traffic(lists_accesses))
         self.visits = [0] * len(program.blocks)  # by warps
+        self._unstarted = deque()
 
     def run(self, blocks):
         """Runs the CTAs `blocks` and the rest of their clusters, one cluster or batch after another."""
@@ -66,13 +68,21 @@ class Launch:
             size = _BATCH_THREADS // self.geometry.threads
             groups = [blocks[first : first + size] for first in range(0, len(blocks), size)]
         self.random.shuffle(groups)
+        self._unstarted.extend(groups)
         with np.errstate(all="ignore"):
-            for group in groups:
-                Cluster(self, group).run()
+            while self._unstarted:
+                Cluster(self, self._unstarted.popleft()).run()
         for block, visits in zip(self.program.blocks, self.visits):
             if visits:
                 self.record.instructions.update({opcode: count * visits for opcode, count in block.opcodes.items()})
         return self.record
+
+    def cancel_a_cluster(self):
+        """The (x, y, z) of the first CTA of a cluster that now will not start, or None if all have."""
+        if not self._unstarted:
+            return None
+        number = self._unstarted.popleft()[0] // self.geometry.cluster
+        return [coordinate(number, self.cluster_counts, axis) * size for axis, size in enumerate(self.cluster_shape)]
 
 
 def _check_geometry(program, geometry, grid, cluster):

@@ -1,4 +1,4 @@
-"""CUTLASS's own convolution kernels, which run on Hopper, give exact results here.
+"""CUTLASS's own convolution kernels, which run on Hopper and Blackwell, give exact results here.
 
 nvcc compiles cutlass_conv.cu to PTX, and CUTLASS's host code chooses the grid, the parameters and what each tensor map
 describes. So a wrong result is the simulator's misreading of the hardware.
@@ -23,14 +23,19 @@ from cute_kernels.layouts.tensor_map import Im2colMap, TiledMap
 from cute_kernels.runtime.driver import TENSOR_MAP_BYTES
 from tests.harness import small_integers
 
-from . import simulated_gpu
-from .harness import launch_packed
+from . import MissingThreadSyncFence, simulated_gpu
+from .harness import launch_packed, with_thread_sync_fences
 from .tensor_copy import Im2colCopy, token
 
 pytestmark = pytest.mark.slow
 
-ELEMENTS = {1: "uint16", 6: "float16"}  # this and the next by the values of cuda.h's enumerations
-SWIZZLES = (0, 32, 64, 128)
+ELEMENTS = {
+    1: "uint16",
+    6: "float16",
+    7: "float32",
+    11: "tfloat32",
+}  # this and the next by the values of cuda.h's enumerations
+SWIZZLES = ((0, 16), (32, 16), (64, 16), (128, 16), (128, 32))
 
 
 def fields(kind, names):
@@ -53,7 +58,8 @@ class MapRequest(ctypes.Structure):
             "strides": tuple(self.strides[: self.rank - 1]),
             "element_strides": tuple(self.element_strides[: self.rank]),
             "interleave": 16 * self.interleave,
-            "swizzle": SWIZZLES[self.swizzle],
+            "swizzle": SWIZZLES[self.swizzle][0],
+            "swizzle_atom": SWIZZLES[self.swizzle][1],
             "nan_fill": bool(self.fill),
         }
         if self.box:
@@ -82,13 +88,14 @@ class Launch(ctypes.Structure):
     )
 
 
-def build(library, ptx):
+def build(sm, library, ptx):
     """Of the machine, nvcc needs only g++."""
     toolkit = Path(distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13"))
     source = Path(distribution("nvidia-cutlass").locate_file("cutlass_library/source"))
     command = [
         *(toolkit / "bin/nvcc", Path(__file__).with_name("cutlass_conv.cu"), "-o", library),
-        *("-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-gencode=arch=compute_90a,code=compute_90a"),
+        *("-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", f"-DSM={sm}"),
+        f"-gencode=arch=compute_{sm}a,code=compute_{sm}a",
         *("--keep", "--shared", "-Xcompiler=-fPIC", f"-L{toolkit}/lib"),
         *(f"-I{source}/include", f"-I{source}/tools/util/include"),
     ]
@@ -97,17 +104,33 @@ def build(library, ptx):
         shutil.copy(Path(scratch, "cutlass_conv.ptx"), ptx)
 
 
-@pytest.fixture(scope="module")
-def cutlass(tmp_path_factory, worker_id):
-    """The host library and the PTX. nvcc takes minutes, so xdist's workers share one run of it."""
+class Kernels(NamedTuple):
+    host: ctypes.CDLL
+    ptx: str
+    arch: str
+    dtype: torch.dtype
+
+
+def built(sm, dtype, tmp_path_factory, worker_id):
+    """nvcc takes minutes, so xdist's workers share one run of it."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder if worker_id == "master" else folder.parent
-    library, ptx = folder / "cutlass_conv.so", folder / "cutlass_conv.ptx"
-    with open(folder / "cutlass_conv.lock", "w") as lock:
+    library, ptx = folder / f"cutlass_sm{sm}.so", folder / f"cutlass_sm{sm}.ptx"
+    with open(folder / f"cutlass_sm{sm}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not ptx.exists():
-            build(library, ptx)
-    return ctypes.CDLL(str(library)), ptx.read_text()
+            build(sm, library, ptx)
+    return Kernels(ctypes.CDLL(str(library)), ptx.read_text(), f"sm_{sm}a", dtype)
+
+
+@pytest.fixture(scope="module")
+def hopper(tmp_path_factory, worker_id):
+    return built(90, torch.float16, tmp_path_factory, worker_id)
+
+
+@pytest.fixture(scope="module")
+def blackwell(tmp_path_factory, worker_id):
+    return built(100, torch.float32, tmp_path_factory, worker_id)
 
 
 class Problem(NamedTuple):
@@ -124,7 +147,7 @@ def problem(image, filters, before=0, after=None, stride=1, dilation=1):
     return Problem(image, filters, *(np.broadcast_to(values, len(image) - 2).tolist() for values in options))
 
 
-def factors_and_result(name, problem):
+def factors_and_result(name, problem, dtype):
     x = small_integers(problem.image, "float64", seed=1).requires_grad_()
     w = small_integers(problem.filters, "float64", seed=2).requires_grad_()
     sides = [side for pair in zip(problem.before[::-1], problem.after[::-1]) for side in pair]
@@ -134,12 +157,13 @@ def factors_and_result(name, problem):
     dy = small_integers(y.shape, "float64", seed=3)
     dx, dw = torch.autograd.grad(y, (x, w), dy)
     tensors = {"fprop": (x, w, y), "dgrad": (dy, w, dx), "wgrad": (dy, x, dw)}[name]
-    return [tensor.detach().half().contiguous() for tensor in tensors]
+    return [tensor.detach().to(dtype).contiguous() for tensor in tensors]
 
 
-def run(cutlass, name, problem):
+def run(kernels, name, problem, edit_ptx=None):
     """Whether the result is exact, and the launch's record."""
-    (host, ptx), (a, b, expected), plan = cutlass, factors_and_result(name, problem), Launch()
+    (host, ptx, arch, dtype), plan = kernels, Launch()
+    a, b, expected = factors_and_result(name, problem, dtype)
     tensors = [a, b, torch.full_like(expected, torch.nan)]
 
     @DescribeMap
@@ -149,7 +173,7 @@ def run(cutlass, name, problem):
     request = Request(*(tensor.data_ptr() for tensor in tensors), *map(tuple, problem), describe_map)
     assert getattr(host, f"plan_{name}")(ctypes.byref(request), ctypes.byref(plan)), "CUTLASS refuses the problem"
     shape = {field: getattr(plan, field) for field in ("grid", "cluster", "threads", "shared_bytes")}
-    with simulated_gpu() as gpu:
+    with simulated_gpu(arch, edit_ptx=edit_ptx) as gpu:
         record = launch_packed(gpu, ptx, name, [ctypes.addressof(plan.parameters)], tensors, **shape)
     return torch.equal(tensors[2], expected), record
 
@@ -183,11 +207,25 @@ PROBLEMS = {"fprop": PLANAR | STRIDED, "dgrad": PLANAR, "wgrad": VOLUMES}
 
 
 @pytest.mark.parametrize(("name", "case"), [(name, case) for name, cases in PROBLEMS.items() for case in cases])
-def test_results_are_exact(cutlass, name, case):
-    exact, record = run(cutlass, name, PROBLEMS[name][case])
+def test_results_are_exact(hopper, name, case):
+    exact, record = run(hopper, name, PROBLEMS[name][case])
     assert exact
     assert any(".im2col." in opcode and "multicast" in opcode for opcode in record.instructions)
     assert record.count("wgmma.mma_async")
+
+
+@pytest.mark.parametrize("case", VOLUMES)
+def test_results_through_tensor_memory_are_exact(blackwell, case):
+    exact, record = run(blackwell, "wgrad", VOLUMES[case], with_thread_sync_fences)
+    assert exact
+    assert record.count("tcgen05.mma") and any("commit" in op and "multicast" in op for op in record.instructions)
+    if case != "1x1x1":  # one cluster takes over all the tiles, and so uses each accumulator again
+        assert record.count("tcgen05.alloc") == 2 < record.geometry.grid // 4
+
+
+def test_tcgen05_as_cutlass_writes_it_lacks_the_fences(blackwell):
+    with pytest.raises(MissingThreadSyncFence):
+        run(blackwell, "wgrad", VOLUMES["1x1x1"])
 
 
 def walk(restart):
@@ -210,10 +248,10 @@ def walk(restart):
 
 
 @pytest.mark.parametrize(("name", "case"), [("fprop", "strided, many tiles"), ("wgrad", "strided")])
-def test_a_strided_walk_must_restart_at_the_lower_corner(cutlass, name, case, monkeypatch):
+def test_a_strided_walk_must_restart_at_the_lower_corner(hopper, name, case, monkeypatch):
     """The other reading carries the stride's overshoot into the next row. The two agree at stride 1."""
     monkeypatch.setattr(Im2colCopy, "_walk", walk(lambda lower, excess: lower))
-    assert run(cutlass, name, PROBLEMS[name][case])[0]
+    assert run(hopper, name, PROBLEMS[name][case])[0]
     monkeypatch.setattr(Im2colCopy, "_walk", walk(lambda lower, excess: lower + excess))
-    assert not run(cutlass, name, PROBLEMS[name][case])[0]
-    assert run(cutlass, name, PROBLEMS[name]["uneven padding"])[0]
+    assert not run(hopper, name, PROBLEMS[name][case])[0]
+    assert run(hopper, name, PROBLEMS[name]["uneven padding"])[0]

@@ -26,7 +26,7 @@ _U16, _U32 = UNSIGNED[16], UNSIGNED[32]
 
 def poison(bits):
     """A NaN in every float format, and an integer too large to pass for an index."""
-    return False if bits == 1 else 0x7FFF_7FFF_7FFF_7FFF >> (64 - bits)
+    return False if bits == 1 else 0x7FFF_7FFF_7FFF_7FFF >> max(64 - bits, 0)
 
 
 def literal(text, kind):

@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     conversion,
     floating,
     integer,
+    launch_control,
     memory,
     movement,
     synchronisation,
