@@ -26,10 +26,15 @@ def check_precision(problem: Problem) -> None:
         )
 
 
+def gpu_for(device: torch.device) -> Gpu:
+    """The meta device stands for the default GPU."""
+    return Gpu.named(DEFAULT_ARCHITECTURE) if device.type == "meta" else active_driver().describe(device)
+
+
 def refusal(problem: Problem, device: torch.device) -> str | None:
-    """Why the problem cannot run there, or None. Compiles nothing. The meta device stands for the default GPU."""
+    """Why the problem cannot run there, or None. Compiles nothing."""
     try:
-        gpu = Gpu.named(DEFAULT_ARCHITECTURE) if device.type == "meta" else active_driver().describe(device)
+        gpu = gpu_for(device)
         check_precision(problem)
         planning.plan(Forward(problem), gpu)
     except UnsupportedProblem as error:

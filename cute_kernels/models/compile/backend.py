@@ -33,9 +33,9 @@ from .selection import Options, can_compile
 def compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The backend. The options `report`, `strict` and `tune` are ours; `mode` and the others are Inductor's."""
+    """The backend. The options `report`, `strict`, `tune` and `fold_upsample` are ours; the rest are Inductor's."""
     patches = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    ours = {name: patches.pop(name) for name in ("report", "strict", "tune") if name in patches}
+    ours = {name: patches.pop(name) for name in ("report", "strict", "tune", "fold_upsample") if name in patches}
     if mode is not None:
         patches = torch._inductor.list_mode_options(mode) | patches
     patches = {"shape_padding": False} | patches  # it pads matrix products for cuBLAS
@@ -61,10 +61,10 @@ def interpreted(
 ) -> Callable[..., Any]:
     """The same graphs and the same fusion, but each op that is left runs as it is, with no code generated."""
 
-    def fuse(graphs: GraphModule, *_: Any, is_backward: bool = False, **__: Any) -> Any:
+    def fuse(graphs: GraphModule, *_: Any, is_backward: bool = False, is_inference: bool = False, **__: Any) -> Any:
         for part in graphs.modules():
             if isinstance(part, GraphModule):
-                fuse_graph(Builder(part.graph, inductor=False), options, is_backward)
+                fuse_graph(Builder(part.graph, inductor=False), options.in_graph(is_inference), is_backward)
                 part.recompile()
         return make_boxed_func(graphs)
 
@@ -121,7 +121,8 @@ class _FusionPass(_Hook):
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
         finishing = arrange_weights, functools.partial(after_the_pass, table=select_decomp_table())
-        fuse_graph(Builder(graph, inductor=True), self._options, self._is_backward, finishing)
+        options = self._options.in_graph(self.is_inference)
+        fuse_graph(Builder(graph, inductor=True), options, self._is_backward, finishing)
         if self.is_inference and self._reorder:
             reorder_for_locality(graph)
 
@@ -131,7 +132,7 @@ class _FusionPass(_Hook):
         if options.report is not None or options.tune or log.isEnabledFor(logging.DEBUG) or not earlier:
             return None
         gpus = sorted(map(_description, self._devices))
-        settings = (options.strict, options.scalars, self._reorder, precision_switches())
+        settings = (options.strict, options.scalars, options.fold_upsample, self._reorder, precision_switches())
         return repr((earlier, settings, gpus, _registry_state()))
 
 

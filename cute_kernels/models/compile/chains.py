@@ -65,6 +65,7 @@ class Chain:
     written: dict[Node, Result]  # the members whose readers get a result of the op
     results: tuple[Result, ...]
     operands: tuple[Operand, ...]  # tensors, then scalars
+    reduction: str = ""  # what the reduced results are, for the report
 
     @property
     def is_bare(self) -> bool:
@@ -75,11 +76,13 @@ class Chain:
         """What the model called for the members."""
         own, calls = source_call(self.product.nodes[0])[0], {}
         for node in self.members:
-            if is_elementwise(node) or is_batch_norm(call_behind(node)):
+            reduced = node in self.written and self.written[node].over
+            if not reduced and (is_elementwise(node) or is_batch_norm(call_behind(node))):
                 name, function = source_call(node)
                 if name != own and (name not in calls or is_copy(calls[name][0])):
                     calls[name] = node, function_name(node) if isinstance(function, type) else name_of(function)
-        return () if self.is_bare else tuple(name for _, name in calls.values())
+        after = () if self.is_bare else (*(name for _, name in calls.values()), self.reduction)
+        return (*self.product.absorbed, *filter(None, after))
 
     def problem(self) -> Problem:
         if self.is_bare:
@@ -99,11 +102,12 @@ class Reach(NamedTuple):
     views: bool = True
     scalars: bool = True
     backward: bool = False
+    upsampling: bool = True
 
 
 def chains(product: Product, reach: Reach) -> Iterator[Chain]:
     """Every chain that one launch could compute, longest first. Unless the product is gated, the last is bare."""
-    search = _Search(product, reach)
+    search = Search(product, reach)
     members, last = list(search.run()), None
     for length in range(len(members), len(product.roots) - 1, -1):
         chain = search.close(members[:length])
@@ -128,7 +132,7 @@ def _needs_memory(reader: Node) -> bool:
     return ours or reader.op == "output" or is_product(reader)
 
 
-class _Search:
+class Search:
     """Follows the product's readers in graph order.
 
     The fused op will run once its last operand is ready, which may be later than the product ran. That is safe up to

@@ -10,13 +10,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from ...layouts.linear import VECTOR_BYTES
-from ...ops.library import FORWARD, FORWARD_INTO
+from ...ops.library import FED, FED_INTO, FORWARD, FORWARD_INTO
 from .builder import Builder
 from .layouts import PRODUCTS, channels_last_order, is_in_order, is_indifferent
 from .nodes import arguments, example, extents, first_input, has_tag, is_cast, operation, shape_of
 from .views import is_view
 
 aten = torch.ops.aten
+
+_INTO = dict(zip((*FORWARD, FED), (*FORWARD_INTO, FED_INTO)))
 
 
 def write_into_concatenations(builder: Builder) -> None:
@@ -70,12 +72,12 @@ def _can_move(part: Node) -> bool:
     def unobserved(node: Node) -> bool:
         return all(is_indifferent(user) and (not is_view(user) or unobserved(user)) for user in node.users)
 
-    return part.target is operator.getitem and first_input(part).target in FORWARD and unobserved(part)
+    return part.target is operator.getitem and first_input(part).target in _INTO and unobserved(part)
 
 
 def _fits(part: Node, place: torch.Tensor) -> bool:
     """Whether the kernel that writes a dense result can write there too."""
-    order = channels_last_order(place.ndim) if first_input(part).target is FORWARD.conv else range(place.ndim)
+    order = range(place.ndim) if first_input(part).target is FORWARD.linear else channels_last_order(place.ndim)
     steps = extents([place.storage_offset(), *(step for step in place.stride() if extents([step]) != (1,))])
     aligned = all(step * place.itemsize % VECTOR_BYTES == 0 for step in steps)
     return aligned and place.dtype == example(part).dtype and is_in_order(place, order)
@@ -93,14 +95,14 @@ def _write_to(builder: Builder, op: Node, places: dict[Node, Node]) -> None:
             places.get(items.get(position, op)) or _empty_like(builder, value)
             for position, value in enumerate(example(op))
         ]
-        into = builder.call(FORWARD_INTO[FORWARD.index(op.target)], results, *op.args, **op.kwargs)
+        into = builder.call(_INTO[op.target], results, *op.args, **op.kwargs)
     if "eager_input_vals" in op.meta:
         args, kwargs = op.meta["eager_input_vals"]
         into.meta["eager_input_vals"] = ([example(each) for each in results], *args), kwargs
     for item in list(op.users):
         result = results[item.args[1]]  # type: ignore[index]
         for reader in item.users:
-            if reader.target in (*PRODUCTS, *FORWARD_INTO) and "eager_input_vals" in reader.meta:
+            if reader.target in (*PRODUCTS, *_INTO.values()) and "eager_input_vals" in reader.meta:
                 _expect(reader, item, example(result))
         item.replace_all_uses_with(result)
         builder.graph.erase_node(item)

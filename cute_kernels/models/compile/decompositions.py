@@ -118,10 +118,10 @@ def after_the_pass(builder: Builder, table: Table) -> None:
     for node in list(builder.graph.nodes):
         if operation(node) in _WHOLE and node.target in table:
             with builder.before(node):
-                _decompose(builder, node, table)
+                decompose(builder, node, table)
 
 
-def _decompose(builder: Builder, node: Node, table: Table) -> None:
+def decompose(builder: Builder, node: Node, table: Table) -> None:
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:

@@ -13,8 +13,10 @@ from .builder import Builder
 from .gradients import replace_gradients
 from .layouts import pin, settle
 from .nodes import example, extents, first_input, is_graph_input, is_layer, operation
+from .norms import leave_moments_to_torch, spell_norms
 from .parameters import fold_batch_norms
 from .products import is_product
+from .regrouping import spell_as_reshapes
 from .rewrite import replace_chain
 from .selection import Options, accepts_gradient, decide
 
@@ -28,9 +30,10 @@ def fuse_graph(
     graph = builder.graph
     graph.eliminate_dead_code()
     _read_sizes_from_inputs(builder)
+    spell_as_reshapes(builder)
     pin(graph, saved_strides_may_change=builder.inductor)
     fates = _fuse_products(builder, options, backward)
-    for step in (fold_batch_norms, *finishing):
+    for step in (leave_moments_to_torch, fold_batch_norms, *finishing):
         step(builder)
     graph.eliminate_dead_code()
     settle(builder)
@@ -44,6 +47,7 @@ def fuse_graph(
 
 def _fuse_products(builder: Builder, options: Options, backward: bool) -> list[Fate]:
     refused = replace_gradients(builder, partial(accepts_gradient, options)) if backward else set()
+    spell_norms(builder)
     fates, calls = [], Counter[str]()
     for node in [node for node in builder.graph.nodes if is_product(node) and node not in refused]:
         fate, chain = decide(node, options, backward)

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from ...errors import UnsupportedProblem
-from ...ops.library import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
+from ...ops.library import FED, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
 from ..weights import preferred_strides
 from .builder import Builder
 from .nodes import arguments, example, extents, first_input, has_tag, hints, is_graph_input, operation
@@ -24,8 +24,8 @@ from .views import base_of, inverse, is_reshape, is_view
 
 aten = torch.ops.aten
 
-PRODUCTS = (*FORWARD, *INPUT_GRADIENT, *WEIGHT_GRADIENT)
-CONVOLUTION_WEIGHTS = (FORWARD.conv, INPUT_GRADIENT.conv)  # the ops that take one as their second argument
+PRODUCTS = (*FORWARD, FED, *INPUT_GRADIENT, *WEIGHT_GRADIENT)
+CONVOLUTION_WEIGHTS = {FORWARD.conv: 1, FED: 4, INPUT_GRADIENT.conv: 1}  # the ops that take one, and its position
 
 _PINNED = "cute_kernels_pinned"
 _FORMATS = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
@@ -55,9 +55,13 @@ def channels_last_order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
+def weight_of(op: Node) -> Node:
+    return op.args[CONVOLUTION_WEIGHTS[op.target]]  # type: ignore[return-value]
+
+
 def weight_order(op: Node) -> list[int]:
     """The order of its weight's axes in memory that a convolution reads with no copy."""
-    shape = hints(example(op.args[1]).shape)
+    shape = hints(example(weight_of(op)).shape)
     strides = preferred_strides(shape, arguments(op)["groups"])
     return sorted(range(len(shape)), key=lambda axis: -strides[axis])
 
@@ -125,10 +129,10 @@ def _restore(builder: Builder, node: Node, former: Tensor) -> Node:
 def _arrange_inputs(builder: Builder, op: Node, copies: dict[Any, Node]) -> None:
     """Inductor needs no copy in the graph: told the strides, it has the producer write them."""
     convolution = "conv" in op.target.name()  # type: ignore[union-attr]
-    rank = example(op.args[0]).ndim
+    rank = example(arguments(op)["input"] if op.target is FED else op.args[0]).ndim
 
     def order_of(node: Node) -> list[int]:
-        if op.target in CONVOLUTION_WEIGHTS and node is op.args[1]:
+        if op.target in CONVOLUTION_WEIGHTS and node is weight_of(op):
             return weight_order(op)
         return channels_last_order(rank) if convolution and example(node).ndim == rank else [*range(example(node).ndim)]
 
@@ -165,7 +169,7 @@ def _arrange_parts(builder: Builder, cat: Node) -> None:
 
 def is_convolved(node: Node) -> bool:
     base = base_of(node) if operation(node) == "alias" else node
-    return base.target is operator.getitem and first_input(base).target is FORWARD.conv
+    return base.target is operator.getitem and first_input(base).target in (FORWARD.conv, FED)
 
 
 def arranged(builder: Builder, node: Node, order: Sequence[int], copy: bool = False) -> Node:

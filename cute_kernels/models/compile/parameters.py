@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .builder import Builder
-from .layouts import CONVOLUTION_WEIGHTS, arranged, is_in_order, weight_order
+from .layouts import CONVOLUTION_WEIGHTS, arranged, is_in_order, weight_of, weight_order
 from .nodes import arguments, example, first_input, is_cast, is_graph_input, shape_of
 
 aten = torch.ops.aten
@@ -84,23 +84,19 @@ def arrange_weights(builder: Builder) -> None:
     users: dict[torch.device, list[Node]] = defaultdict(list)
     for node in builder.graph.nodes:
         if node in builder.added and node.target in CONVOLUTION_WEIGHTS:
-            weight = _weight(node)
+            weight = weight_of(node)
             ready = is_graph_input(weight) and is_in_order(example(weight), weight_order(node))
             if not ready and is_graph_input(_uncast(weight)):
                 users[example(weight).device].append(node)
     for ops in users.values():
-        weights = {_weight(node): weight_order(node) for node in ops}
+        weights = {weight_of(node): weight_order(node) for node in ops}
         with builder.before(ops[0]):
             _gather_constants([*ops, *weights])
             casts = [builder.cast(_uncast(weight), example(weight).dtype) for weight in weights]
             copies = [arranged(builder, each, order) for each, order in zip(casts, weights.values())]
             ready_weights = dict(zip(weights, builder.items(builder.call(aten._foreach_mul.Scalar, copies, 1))))
         for node in ops:
-            node.update_arg(1, ready_weights[_weight(node)])
-
-
-def _weight(op: Node) -> Node:
-    return op.args[1]  # type: ignore[return-value]
+            node.update_arg(CONVOLUTION_WEIGHTS[node.target], ready_weights[weight_of(node)])
 
 
 def _uncast(weight: Node) -> Node:

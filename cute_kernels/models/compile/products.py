@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -14,7 +14,7 @@ from ...ops.arguments import problem_of
 from ...ops.call import ConvOptions, LinearOptions, Options
 from ...ops.library import INPUT_GRADIENT
 from ...problems import Problem
-from ...problems.tensor_type import DTYPE_BYTES
+from ...problems.tensor_type import DTYPE_BYTES, TensorType
 from ...runtime.binding import dtype_name
 from .nodes import Shape, arguments, example, first_input, hints, is_cast, operation, require, shape_of, sole_user
 from .views import base_of, is_reshape
@@ -34,6 +34,17 @@ def geometry_of(node: Node) -> ConvOptions:
     return ConvOptions(per_axis("stride"), padding, per_axis("dilation"), extra, groups, given["transposed"], True)
 
 
+class Feeding(NamedTuple):
+    """What a convolution does to its input on the way in."""
+
+    tree: Expr = ACCUMULATOR
+    operands: tuple[Node, ...] = ()
+    parts: tuple[Node, ...] = ()  # the two that are read in place of their `cat`
+
+
+UNFED = Feeding()
+
+
 @dataclass(frozen=True)
 class Product:
     nodes: tuple[Node, ...]  # the op, then what is no more than the rest of a layer; the last holds the result
@@ -42,6 +53,31 @@ class Product:
     bias: Node | None
     geometry: ConvOptions | None = None
     halves: tuple[Node, Node] | None = None  # of the result's channels, when one half is to gate the other
+    doubled: tuple[bool, ...] = ()  # the axes whose upsampling is folded into the weight
+    feeding: Feeding = UNFED
+
+    @property
+    def is_fed(self) -> bool:
+        return self.feeding != UNFED
+
+    @property
+    def absorbed(self) -> tuple[str, ...]:
+        """What is fused before the product."""
+        steps = {"upsample": self.doubled, "cat": self.feeding.parts, "prologue": self.feeding.tree != ACCUMULATOR}
+        return tuple(name for name, present in steps.items() if present)
+
+    @property
+    def weight_shape(self) -> Shape:
+        if not (self.doubled and self.geometry):
+            return shape_of(self.weight)
+        (outputs, inputs, *taps), groups = shape_of(self.weight), self.geometry.groups
+        return (inputs * groups, outputs // groups, *map(operator.add, taps, self.doubled))
+
+    @property
+    def prologue_shapes(self) -> list[Shape]:
+        image = shape_of(self.input)
+        per_sample = (len(shape) == len(image) and shape[0] != 1 for shape in map(shape_of, self.feeding.operands))
+        return [(image[0] if each else 1, image[1]) for each in per_sample]
 
     @property
     def roots(self) -> dict[Node, Expr]:
@@ -76,6 +112,15 @@ class Product:
         if not self.geometry:
             input = (*hints(self.result.shape[:-1]), input[-1])
             weight = weight[-2:] if self.options.transposed else weight[:-3:-1]
+        elif self.doubled:
+            require(all(isinstance(size, int) for size in self.weight_shape))
+            weight = self.weight_shape
+        if self.feeding.tree != ACCUMULATOR:
+            shapes = ((1 if samples == 1 else input[0], input[1]) for samples, _ in self.prologue_shapes)
+            types = tuple(TensorType(shape, "float32") for shape in shapes)
+            fusion |= {"prologue": self.feeding.tree, "prologue_operands": types}
+        if self.feeding.parts:
+            fusion["cat_at"] = shape_of(self.feeding.parts[0])[1]
         bias = self.bias is not None and not self.halves
         return checked_problem(input, weight, self.result.dtype, self.options, bias=bias, **fusion)
 

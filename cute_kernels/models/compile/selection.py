@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from ... import planning
 from ...errors import UnsupportedProblem
-from ...ops.support import refusal
+from ...ops.support import gpu_for, refusal
 from ...problems import Problem
 from ...problems.tasks import Forward, InputGradient, Task, WeightGradient
 from ...registry import Registry, compiler
@@ -16,8 +17,11 @@ from ...runtime.active import active_driver
 from ..layers import slower_than_torch
 from ..report import Fate, Report
 from .chains import Chain, Reach, chains, is_worthwhile
+from .feeding import fed
 from .nodes import is_layer, layer_name
 from .products import Product, product_at, statements
+from .reductions import with_reductions
+from .upsampling import folded
 
 _NOT_BUILT = "the registry has no kernel for it, and none can be compiled"
 
@@ -28,6 +32,11 @@ class Options:
     strict: bool = False
     tune: bool = False
     scalars: bool = True  # whether a launch may take host numbers by value
+    fold_upsample: bool = True
+
+    def in_graph(self, is_inference: bool) -> "Options":
+        """In training the gradients are those of the weight as it is, so the forward pass uses that too."""
+        return replace(self, fold_upsample=self.fold_upsample and is_inference)
 
 
 def can_compile() -> bool:
@@ -42,10 +51,12 @@ def decide(node: Node, options: Options, backward: bool) -> tuple[Fate, Chain | 
         bare = product.problem()
     except UnsupportedProblem as error:
         return Fate(name, None, str(error)), None
-    device, reach = product.result.device, Reach(scalars=options.scalars, backward=backward)
+    device = product.result.device
+    reach = Reach(scalars=options.scalars, backward=backward, upsampling=options.fold_upsample and not backward)
     if reason := refusal(bare, device):
         return Fate(name, bare, reason), None
-    chain, problem = next(_runnable(filter(is_worthwhile, _chains(product, reach))))
+    worthwhile = _runnable(_widened(filter(is_worthwhile, _chains(product, reach)), reach))
+    chain, problem = next(pair for pair in worthwhile if _pays(pair[1], device))
     if not _is_available(Forward(problem), device):
         built = (pair for pair in _runnable(_lesser_chains(product, reach)) if _is_built(Forward(pair[1]), device))
         if found := next(built, None):
@@ -67,15 +78,25 @@ def accepts_gradient(options: Options, task: InputGradient | WeightGradient, dev
 
 
 def _chains(product: Product, reach: Reach) -> Iterator[Chain]:
-    for statement in statements(product):
+    plain = list(statements(product))
+    for statement in (*filter(None, map(folded, plain if reach.upsampling else ())), *plain):
         yield from chains(statement, reach)
+
+
+def _widened(candidates: Iterator[Chain], reach: Reach) -> Iterator[Chain]:
+    """Each with the reductions after it and the prologue before it, then with less."""
+    for candidate in candidates:
+        products = [] if reach.backward else list(fed(candidate.product))
+        for chain in with_reductions(candidate, reach):
+            yield from (replace(chain, product=product) for product in products)
+            yield chain
 
 
 def _lesser_chains(product: Product, reach: Reach) -> Iterator[Chain]:
     """All that a registry may have been built for: an earlier release saw through no view, and wrote `y` last."""
     for views in (True, False):
         for chain in _chains(product, reach._replace(views=views)):
-            yield chain
+            yield from _widened(iter([chain]), reach)
             if len(chain.results) > 1:
                 yield replace(chain, results=chain.results[::-1])
 
@@ -88,6 +109,11 @@ def _runnable(candidates: Iterator[Chain]) -> Iterator[tuple[Chain, Problem]]:
             continue
         if refusal(problem, chain.product.result.device) is None:
             yield chain, problem
+
+
+def _pays(problem: Problem, device: torch.device) -> bool:
+    """This depends on sizes, so it is not asked of a chain that the registry was built for."""
+    return not problem.is_fed or planning.feeding_pays(Forward(problem), gpu_for(device))
 
 
 def _is_available(task: Task, device: torch.device) -> bool:
