@@ -28,7 +28,7 @@ def cost_of(problem: Problem, tensors: Sequence[Tensor] = (), device: torch.devi
     rank = len(problem.output)
     placements = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in task.inputs]
     for position, tensor in enumerate(tensors):
-        placements[position] = _placement(tensor, task.inputs[position].shape, placements[position])
+        placements[position] = placement_of(tensor, task.inputs[position].shape, placements[position])
     plan = planning.plan(task, gpu, tuned.choice if tuned else None, placements)
 
     copies = [launch for launch in plan.launches if isinstance(launch.spec, CopySpec | TransposeSpec)]
@@ -37,7 +37,7 @@ def cost_of(problem: Problem, tensors: Sequence[Tensor] = (), device: torch.devi
     return len(plan.launches), sum(workspace.nbytes for buffer, workspace in workspaces if buffer in touched)
 
 
-def _placement(tensor: Tensor, shape: tuple[int, ...], dense: Placement) -> Placement:
+def placement_of(tensor: Tensor, shape: tuple[int, ...], dense: Placement) -> Placement:
     """An unbatched tensor lacks the first axis, whose stride, like that of any axis of one element, is arbitrary."""
     own = (0, *tensor.stride())[-len(shape) :]
     strides = tuple(int(mine) if extent > 1 else usual for extent, mine, usual in zip(shape, own, dense.strides))

@@ -192,7 +192,7 @@ def test_where_upsampling_stays(how, training, options):
     [
         (lambda m, x: m.a(F.silu(group_norm(m, m.a(x)))), ["statistics", "prologue"], ["conv", "conv_fed"]),
         (lambda m, x: m.a(F.leaky_relu_(instance_norm(m, m.a(x)))), ["statistics", "prologue"], ["conv", "conv_fed"]),
-        (lambda m, x: m.a(torch.cat((x[:, :8], x[:, 8:] * 2), 1).tanh()), ["cat prologue"], ["mul", "conv_fed"]),
+        (lambda m, x: m.a(F.silu(torch.cat((x[:, :8], x[:, 8:] * 2), 1))), ["cat prologue"], ["mul", "conv_fed"]),
     ],
     ids=["group", "instance", "cat"],
 )

@@ -40,6 +40,22 @@ def _prelu(input: Tensor, weight: Tensor) -> Tensor:
     return aten._prelu_kernel(input, weight.reshape([-1 if axis == 1 else 1 for axis in range(input.ndim)]))
 
 
+def _group_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, pixels: int, *rest: Any
+) -> tuple[Tensor, ...]:
+    """Torch's spelling depends on the device, and a workload recorded on one must serve another."""
+    groups, epsilon = rest
+    grouped = input.to(torch.promote_types(input.dtype, torch.float32)).reshape(
+        batch, groups, channels // groups, pixels
+    )
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    reciprocal = (variance + epsilon).rsqrt()
+    normed, per_channel = ((grouped - mean) * reciprocal).reshape(input.shape), (channels, *(1,) * (input.ndim - 2))
+    normed = normed if weight is None else normed * weight.reshape(per_channel)
+    normed = normed if bias is None else normed + bias.reshape(per_channel)
+    return tuple(each.to(input.dtype) for each in (normed, mean.squeeze((2, 3)), reciprocal.squeeze((2, 3))))
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -103,6 +119,7 @@ def _encoder_layer(
 OPENED: Table = {
     aten.glu.default: _glu,
     aten.prelu.default: _prelu,
+    aten.native_group_norm.default: _group_norm,
     aten._native_multi_head_attention.default: _attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

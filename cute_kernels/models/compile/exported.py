@@ -28,13 +28,7 @@ _OPENED = (
     *("dropout", "feature_dropout", "to", "type_as", "relu6", "selu", "square"),
 )
 _NORMS = ("group_norm", "instance_norm", "layer_norm", "rms_norm")
-_NORM_PARTS = (
-    "native_group_norm",
-    "native_layer_norm",
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_fused_rms_norm",
-)
+_NORM_PARTS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit")
 _WIDEST_NORM = 256  # no tile holds more channels
 
 
@@ -75,7 +69,7 @@ def _table() -> Table:
 
 def _open_norms(builder: Builder) -> None:
     """Spells out those that an epilogue may take. Run op by op, any other is faster whole."""
-    table = get_decompositions([getattr(torch.ops.aten, name) for name in _NORM_PARTS])
+    table = get_decompositions([getattr(torch.ops.aten, name) for name in _NORM_PARTS]) | OPENED
     for node in list(builder.graph.nodes):
         if operation(node) in _NORMS and arguments(node).get("running_mean") is None:
             image, over = first_input(node), arguments(node).get("normalized_shape")

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .builder import Builder
-from .layouts import stand_in
+from .layouts import is_pinned, stand_in
 from .nodes import Shape, arguments, example, extents, first_input, operation, shape_of
 from .pointwise import call_behind, is_copy, is_elementwise
 from .views import is_reshape
@@ -63,7 +63,10 @@ def varies_by_channel(node: Node, image: Shape) -> bool:
 
 
 def replace_node(builder: Builder, old: Node, new: Node) -> None:
-    stand_in(old, builder.call(aten.alias.default, new))
+    if is_pinned(old) or new not in builder.added:
+        stand_in(old, builder.call(aten.alias.default, new))
+    else:
+        old.replace_all_uses_with(new)
     erase_unread(builder, old)
 
 

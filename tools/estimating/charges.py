@@ -1,0 +1,98 @@
+"""What each launch is charged: the longer of its bytes at memory speed and its FLOPs at tensor-core speed."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils.flop_counter import flop_registry
+
+from cute_kernels import planning
+from cute_kernels.architectures import Gpu
+from cute_kernels.models.compile.nodes import arguments, example, operation
+from cute_kernels.models.costs import placement_of
+from cute_kernels.ops import library
+from cute_kernels.ops.arguments import forward_problem, problem_of
+from cute_kernels.ops.call import Call, options_of, split_scalars
+from cute_kernels.planning.plans import Launch, MapArgument, Placement
+from cute_kernels.planning.region import Pointer
+from cute_kernels.problems.tasks import Forward, InputGradient, Product, WeightGradient
+from cute_kernels.problems.tensor_type import dense_strides
+
+# Assumed for an H100: what a copy and a large cuBLAS product sustain, and the gap between two nodes of a CUDA graph.
+BYTES_PER_SECOND = 3e12
+FLOPS_PER_SECOND = 7e14
+LAUNCH_SECONDS = 1.5e-6
+
+
+class Charge(NamedTuple):
+    kind: str
+    bytes: int
+    flops: int = 0
+    launches: int = 1
+
+    @property
+    def seconds(self) -> float:
+        return self.launches * LAUNCH_SECONDS + max(self.bytes / BYTES_PER_SECOND, self.flops / FLOPS_PER_SECOND)
+
+
+def torch_charges(node: Node, nbytes: int) -> Iterator[Charge]:
+    """Of a call to one of torch's libraries, whose own copies cannot be seen."""
+    name, (args, kwargs) = operation(node), map_arg((node.args, node.kwargs), example)
+    if name == "convolution_backward":
+        given = map_arg(arguments(node), example)
+        tensors = [given[key] for key in ("grad_output", "input", "weight")]
+        flops = 2 * tensors[given["transposed"]].numel() * tensors[2][0].numel()
+        for kind, wanted in zip(("dgrad", "wgrad"), given["output_mask"]):
+            if wanted:
+                yield Charge(kind, sum(each.nbytes for each in tensors), flops)
+    elif "scaled_dot_product" in name:  # the host's form of it has no formula
+        query, key = args[:2]
+        yield Charge("attention", nbytes, 4 * prod(query.shape) * key.shape[-2])
+    elif formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+        yield Charge("fprop or matmul", nbytes, int(formula(*args, **kwargs, out_val=example(node))))
+    else:
+        yield Charge(name, nbytes)
+
+
+def our_charges(node: Node, gpu: Gpu) -> Iterator[Charge]:
+    """Every launch of the op's plan. The phases of one product share its bytes and its useful FLOPs."""
+    laid_out = node.meta.get("eager_input_vals", (map_arg(node.args, example),))[0]
+    task, tensors = _task_of(node.target, laid_out)
+    types = (*task.inputs, *task.outputs)
+    rank = len(task.problem.output)
+    placements = [Placement(dense_strides(t.shape, task.channels_last and len(t.shape) == rank)) for t in types]
+    for position, tensor in enumerate(tensors):
+        if tensor.ndim == len(types[position].shape):
+            placements[position] = placement_of(tensor, types[position].shape, placements[position])
+    plan = planning.plan(task, gpu, placements=placements)
+    sizes = [each.nbytes for each in (*types, *plan.workspaces)]
+
+    def touched(launches: Sequence[Launch]) -> int:
+        pointers = (each.base if isinstance(each, MapArgument) else each for one in launches for each in one.arguments)
+        return sum(sizes[buffer] for buffer in {each.buffer for each in pointers if isinstance(each, Pointer)})
+
+    if products := [launch for launch in plan.launches if launch.macs]:
+        kind = {InputGradient: "dgrad", WeightGradient: "wgrad"}.get(type(task), "fprop or matmul")
+        yield Charge(kind, touched(products), 2 * task.problem.macs, len(products))
+    for launch in plan.launches:
+        if not launch.macs:
+            yield Charge(launch.purpose, min(launch.traffic.l2_bytes, touched([launch])))
+
+
+def _task_of(op: Any, args: Sequence[Any]) -> tuple[Product, list[Tensor]]:
+    """With its inputs, and its outputs if they are given."""
+    if op in (*library.INPUT_GRADIENT, *library.WEIGHT_GRADIENT):
+        gradient, factor, shape, *options = args
+        is_dgrad = op in library.INPUT_GRADIENT
+        shapes = (shape, factor.shape) if is_dgrad else (factor.shape, shape)
+        problem = problem_of(*shapes, factor.dtype, options_of(options))
+        return (InputGradient if is_dgrad else WeightGradient)(problem), [gradient, factor]
+    results, args = (args[0], args[1:]) if op in (*library.FORWARD_INTO, library.FED_INTO) else ([], args)
+    call = Call.of_fed_op(args) if op in (library.FED, library.FED_INTO) else Call.of_op(args)
+    operands = split_scalars(call.operands, call.epilogue)[0]
+    given = (call.input, call.weight, call.bias, call.residual, *operands, *(call.feed.tensors if call.feed else ()))
+    return Forward(forward_problem(call)), [each for each in (*given, *results) if isinstance(each, torch.Tensor)]

@@ -1,0 +1,74 @@
+"""The nine models. All but the 3D UNet are the libraries' own classes, as they ship."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers
+from diffusers import UNet2DConditionModel
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
+from diffusers.models.autoencoders.vae import Decoder
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from ..measuring.networks.unet import UNet3d
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
+
+
+class Case(NamedTuple):
+    build: Callable[[], nn.Module]
+    shapes: list[tuple[int, ...]]
+    training: bool = False
+
+    def empty(self, device: str) -> tuple[nn.Module, list[Tensor]]:
+        """The model and its inputs in bfloat16, channels-last, with no values."""
+        with torch.device("meta"):
+            model = self.build().bfloat16()
+        model.to_empty(device=device).train(self.training).requires_grad_(self.training)
+        for parameter in model.parameters():
+            parameter.data = _empty(parameter.shape, device)
+        return model, [_empty(shape, device) for shape in self.shapes]
+
+
+def _empty(shape: tuple[int, ...], device: str) -> Tensor:
+    layout = _CHANNELS_LAST.get(len(shape), torch.contiguous_format)
+    return torch.empty(shape, dtype=torch.bfloat16, device=device, memory_format=layout)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def _resnet50() -> nn.Module:
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig())
+
+
+def _convnext() -> nn.Module:
+    return transformers.ConvNextForImageClassification(transformers.ConvNextConfig())
+
+
+def _hifigan() -> nn.Module:
+    config = transformers.SpeechT5HifiGanConfig(upsample_rates=[8, 8, 2, 2], upsample_kernel_sizes=[16, 16, 4, 4])
+    return transformers.SpeechT5HifiGan(config)
+
+
+def _sd_unet() -> nn.Module:
+    return UNet2DConditionModel(
+        attention_head_dim=(5, 10, 20, 20), cross_attention_dim=1024, use_linear_projection=True
+    )
+
+
+_IMAGES = [(128, 3, 224, 224)]
+CASES = {
+    "resnet50": Case(_resnet50, _IMAGES),
+    "resnet50_training": Case(_resnet50, _IMAGES, training=True),
+    "convnext_t": Case(_convnext, _IMAGES),
+    "sd_vae": Case(lambda: Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512)), [(1, 4, 128, 128)]),
+    "wan_vae": Case(lambda: WanDecoder3d(96, 16, temperal_upsample=[True, True, False]), [(1, 16, 4, 60, 104)]),
+    "sd_unet": Case(_sd_unet, [(8, 4, 64, 64), (8,), (8, 77, 1024)]),
+    "hifigan": Case(_hifigan, [(8, 861, 80)]),
+    "unet3d": Case(UNet3d, [(2, 1, 128, 128, 128)]),
+    "llama_mlp": Case(lambda: _Residual(LlamaMLP(transformers.LlamaConfig(intermediate_size=14336))), [(4096, 4096)]),
+}
