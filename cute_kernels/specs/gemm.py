@@ -243,10 +243,11 @@ class GemmSpec(KernelSpec):
         """In one K step."""
         return self.tile_k * self.element_bytes // MMA_K_BYTES
 
-    @property
+    @cached_property
     def chunk(self) -> int:
-        """The columns of a slab that the epilogue finishes at once."""
-        return gcd(self.result_columns, 32)
+        """The columns of a slab that the epilogue finishes at once. A tall slab takes fewer if registers are short."""
+        narrow = self.slab > SLAB and (self.normalises or self._registers(32) > self.loop.register_budget(self))
+        return gcd(self.result_columns, 16 if narrow else 32)
 
     @cached_property
     def chunks(self) -> int:
@@ -262,12 +263,16 @@ class GemmSpec(KernelSpec):
     @property
     def working_registers(self) -> int:
         """An estimate of the most that a consumer holds at once, addresses aside."""
+        return self._registers(self.chunk)
+
+    def _registers(self, chunk: int) -> int:
         operands = sum(_OPERAND_REGISTERS[each.access][each.dtype == "float32"] for each in self.operands)
         scattering = 16 * (not all(map(self.stores_by_tma, self.results)))
         finishing = operands + scattering + 16 * (len(self.results) - 1) + 16 * self.reduces
         finishing += sum(16 + 8 * each.centred for each in self.statistics)
-        finishing = finishing * self.slab // SLAB  # the figures are for chunks of 64 rows
-        held = max(self.loop.accumulators(self), self.consumer_rows * self.tile_n // WARPGROUP * self.normalises)
+        finishing *= max(self.slab * chunk // (SLAB * 32), 1)  # the figures are for chunks of up to 64 by 32
+        kept = self.consumer_rows * self.tile_n // WARPGROUP  # by a norm over the channels, for its second pass
+        held = max(self.loop.accumulators(self), kept * self.normalises)
         return held + max(self.loop.fragment_registers(self) + operands // 2, finishing)
 
     # Shared memory and TMA
@@ -336,7 +341,8 @@ class GemmSpec(KernelSpec):
         )
         has_residual = any(each.access == "tile" for each in self.operands)
         stores, residuals = (3 if self.statistics else 4, 6) if roomy else (2, 2)  # a buffer gives way to the scratch
-        stores, residuals = (max(count * SLAB // self.slab, 2) for count in (stores, residuals))
+        if self.slab * self.chunk > SLAB * 32:
+            stores, residuals = (max(count // 2, 2) for count in (stores, residuals))
         return replace(self, store_stages=stores * buffered, residual_stages=residuals * has_residual)
 
     def suits(self, arch: Architecture) -> bool:

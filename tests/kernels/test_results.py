@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+import cute_kernels.ops
 from cute_kernels import planning
 from cute_kernels.epilogue import ACCUMULATOR as Y
 from cute_kernels.epilogue import GATE, Result, apply, operand, scalar
