@@ -44,9 +44,9 @@ COMPARISONS = (
     Comparison("fragments1", "torch", ("torch_us",)),
     Comparison("model", *_THE_FASTER, 1.15, "resnet50"),
     Comparison("model", *_THE_FASTER, 1.15, "hifigan"),
-    Comparison("model", *_THE_FASTER, None, "sd_vae"),
-    Comparison("model", *_THE_FASTER, None, "nnunet"),
-    Comparison("training", *_THE_FASTER, None, "resnet50"),
+    Comparison("model", *_THE_FASTER, 1.2, "sd_vae"),
+    Comparison("model", *_THE_FASTER, 1.2, "nnunet"),
+    Comparison("training", *_THE_FASTER, 1.2, "resnet50"),
 )
 
 

@@ -36,7 +36,7 @@ def test_fused_layers_have_two_rivals_and_each_model_must_beat_its_better_one(ca
     assert "fused eager 1 of 1 0 2.00x 2.00x 1.25x met" in printed
     assert "fused torch.compile 1 of 1 1 0.90x 0.90x 1.10x MISSED" in printed
     assert "resnet50 model eager or Inductor 1 of 1 0 1.10x 1.10x 1.15x MISSED hifigan" in printed
-    assert printed.endswith("2.00x 2.00x 1.15x met sd_vae model eager or Inductor 1 of 1 1 0.80x 0.80x")
+    assert printed.endswith("2.00x 2.00x 1.15x met sd_vae model eager or Inductor 1 of 1 1 0.80x 0.80x 1.20x MISSED")
 
 
 def test_halo_layers_are_also_held_to_im2col_and_the_narrow_ones_to_their_own_target(capsys):
