@@ -24,7 +24,7 @@ def share_of_one(count: Float32) -> Float32:
 class Moments(NamedTuple):
     """Laid out as a slot's planes are: each statistic's sum, and after it its squares if it is centred."""
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     planes: list
 
     def merged(self, other: "Moments", centred: Sequence[bool]) -> "Moments":

@@ -4,6 +4,7 @@ import copyreg
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any, Self, TypeVar
 
 from torch import nn
@@ -110,7 +111,7 @@ class Overrides:
         return {name: getattr(self, own) for name, own in (*self.METHODS, *copying)}
 
     def _is_override(self, value: Any) -> bool:
-        return value is self or (type(value) is type(self.reduce) and value.__self__ is self)
+        return value is self or (isinstance(value, MethodType) and value.__self__ is self)
 
     def _is_alone(self) -> bool:
         """Whether no wrapper lies over or under the overrides. One would tie every copy to this module anyway."""

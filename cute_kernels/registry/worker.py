@@ -101,9 +101,9 @@ class Worker:
             print(printed.decode(errors="replace"), end="", file=sys.stderr)
         if failure:
             summary, traceback = failure
-            error = CompileError(summary)
-            error.add_note(f"In the compiler's process:\n{traceback}")
-            raise error
+            refusal = CompileError(summary)
+            refusal.add_note(f"In the compiler's process:\n{traceback}")
+            raise refusal
         return result
 
     def _read_output(self, printed: bytearray, ready: list[Any]) -> bool:

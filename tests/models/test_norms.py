@@ -235,3 +235,25 @@ def test_an_exported_program_gets_the_same(dynamic):
         assert_matches(fused.module()(x), in_float64(model)(in_float64(x)), roundings=3)
     assert [fate.fused for fate in report] == [("statistics",), ("statistics",), ("upsample", "relu")]
     assert REDUCTIONS.isdisjoint(calls(fused.graph))
+
+
+def by_inductor(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="cute_kernels", fullgraph=True)
+
+
+@pytest.mark.parametrize("fed", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_inductor_lowers_all_that_the_pass_adds(fed, feeding):
+    if fed:
+        feeding()
+    with on_gpu() as gpu, torch.no_grad():
+        model, x = decoder().to(gpu.device, torch.bfloat16), random_normal((2, 16, 5, 6), device=gpu.device)
+        assert_matches(by_inductor(model)(x), in_float64(model)(in_float64(x)), roundings=3)
+
+
+@pytest.mark.slow
+def test_inductor_trains_through_a_batch_norm():
+    with on_gpu() as gpu:
+        model = sandwich(nn.BatchNorm2d(16)).to(gpu.device, torch.bfloat16)
+        exact, x = in_float64(model), random_normal((2, 16, 5, 6), device=gpu.device)
+        assert_matches(step(model, by_inductor(model), x), step(exact, exact, in_float64(x)), roundings=3)

@@ -19,7 +19,7 @@ from cute_kernels.ops.arguments import forward_problem, problem_of
 from cute_kernels.ops.call import Call, options_of, split_scalars
 from cute_kernels.planning.plans import Launch, MapArgument, Placement
 from cute_kernels.planning.region import Pointer
-from cute_kernels.problems.tasks import Forward, InputGradient, Product, WeightGradient
+from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.problems.tensor_type import dense_strides
 
 # Assumed for an H100: what a copy and a large cuBLAS product sustain, and the gap between two nodes of a CUDA graph.
@@ -50,7 +50,7 @@ def torch_charges(node: Node, nbytes: int) -> Iterator[Charge]:
             if wanted:
                 yield Charge(kind, sum(each.nbytes for each in tensors), flops)
     elif "scaled_dot_product" in name:  # the host's form of it has no formula
-        query, key = args[:2]
+        query, key = (example(arguments(node)[role]) for role in ("query", "key"))
         yield Charge("attention", nbytes, 4 * prod(query.shape) * key.shape[-2])
     elif formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
         yield Charge("fprop or matmul", nbytes, int(formula(*args, **kwargs, out_val=example(node))))
@@ -83,7 +83,7 @@ def our_charges(node: Node, gpu: Gpu) -> Iterator[Charge]:
             yield Charge(launch.purpose, min(launch.traffic.l2_bytes, touched([launch])))
 
 
-def _task_of(op: Any, args: Sequence[Any]) -> tuple[Product, list[Tensor]]:
+def _task_of(op: Any, args: Sequence[Any]) -> tuple[Forward | InputGradient | WeightGradient, list[Tensor]]:
     """With its inputs, and its outputs if they are given."""
     if op in (*library.INPUT_GRADIENT, *library.WEIGHT_GRADIENT):
         gradient, factor, shape, *options = args

@@ -1,7 +1,7 @@
 """The nine models. All but the 3D UNet are the libraries' own classes, as they ship."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 
 class Case(NamedTuple):
     build: Callable[[], nn.Module]
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     training: bool = False
 
     def empty(self, device: str) -> tuple[nn.Module, list[Tensor]]:
@@ -54,7 +54,7 @@ def _hifigan() -> nn.Module:
     return transformers.SpeechT5HifiGan(config)
 
 
-def _sd_unet() -> nn.Module:
+def _sd_unet() -> Any:
     return UNet2DConditionModel(
         attention_head_dim=(5, 10, 20, 20), cross_attention_dim=1024, use_linear_projection=True
     )

@@ -38,12 +38,12 @@ def charges_of(model: nn.Module, inputs: Sequence[Tensor], ours: bool) -> list[C
         lowering.cache_key = lowering.cache_path = ""
         return SimpleNamespace(call=mock.Mock(side_effect=_NothingToRun))
 
-    settings = {"cpu_backend": "triton", "force_disable_caches": True, "post_grad_custom_post_pass": _add_biases_apart}
+    settings = {"cpu_backend": "triton", "fx_graph_cache": False, "post_grad_custom_post_pass": _add_biases_apart}
     torch.compiler.reset()
     with (
         simulated_gpu(),
         torch._inductor.config.patch(settings),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         mock.patch.object(GraphLowering, "compile_to_module", charge),
         torch.set_grad_enabled(model.training),
         suppress(_NothingToRun),
@@ -59,7 +59,7 @@ def _add_biases_apart(graph: Graph) -> None:
         input, weight, bias, *geometry = node.args
         if bias is not None:
             with builder.before(node):
-                per_channel = builder.reshape(bias, (*example(bias).shape, *(1,) * (example(node).ndim - 2)))  # type: ignore[arg-type]
+                per_channel = builder.reshape(bias, (*example(bias).shape, *(1,) * (example(node).ndim - 2)))
                 bare = builder.call(node.target, input, weight, None, *geometry)
                 node.replace_all_uses_with(builder.call(aten.add.Tensor, bare, per_channel))
             graph.erase_node(node)

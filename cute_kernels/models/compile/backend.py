@@ -15,6 +15,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality
+from torch._inductor.lowering import lowerings
 from torch.fx import Graph, GraphModule
 
 from ...errors import UnsupportedProblem
@@ -120,7 +121,7 @@ class _FusionPass(_Hook):
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
-        finishing = arrange_weights, functools.partial(after_the_pass, table=select_decomp_table())
+        finishing = arrange_weights, functools.partial(after_the_pass, table=select_decomp_table(), lowerings=lowerings)
         options = self._options.in_graph(self.is_inference)
         fuse_graph(Builder(graph, inductor=True), options, self._is_backward, finishing)
         if self.is_inference and self._reorder:

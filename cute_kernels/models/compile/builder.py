@@ -14,7 +14,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .nodes import Extent, Shape, example, extents, operation, shape_of
+from .nodes import Extent, Shape, example, extents, first_input, operation, shape_of
 
 aten = torch.ops.aten
 
@@ -68,12 +68,13 @@ class Builder:
 
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         if operation(node) == "permute":
-            node, order = node.args[0], [node.args[1][axis] % len(order) for axis in order]  # type: ignore[assignment, index, operator]
+            earlier: Any = node.args[1]
+            node, order = first_input(node), [earlier[axis] % len(order) for axis in order]
         return node if list(order) == sorted(order) else self.call(aten.permute.default, node, list(order))
 
     def reshape(self, node: Node, shape: Shape) -> Node:
         while shape_of(node) != shape and operation(node) in ("view", "reshape", "_unsafe_view"):
-            node = node.args[0]  # type: ignore[assignment]
+            node = first_input(node)
         return node if shape_of(node) == shape else self.call(aten.reshape.default, node, self.sizes(shape))
 
     def matrix(self, node: Node) -> Node:

@@ -74,7 +74,8 @@ class Chain:
     @property
     def fused(self) -> tuple[str, ...]:
         """What the model called for the members."""
-        own, calls = source_call(self.product.nodes[0])[0], {}
+        own = source_call(self.product.nodes[0])[0]
+        calls: dict[Any, tuple[Node, str]] = {}
         for node in self.members:
             reduced = node in self.written and self.written[node].over
             if not reduced and (is_elementwise(node) or is_batch_norm(call_behind(node))):
@@ -171,7 +172,7 @@ class Search:
 
         A view, a mask or a plain copy that is read from outside stays in the graph, and reads a result in its turn.
         """
-        replaced, written, contributing = set(), {}, set()
+        replaced, written, contributing = set[Node](), {}, set()
         for node in reversed(nodes):
             if node.users.keys() <= replaced:
                 replaced |= {node, call_behind(node)}
@@ -228,7 +229,7 @@ class Search:
         if is_batch_norm(call):
             require(inside == [arguments(call)["input"]] and isinstance(arguments(call)["eps"], float))
             shape = self._along_channels(node, 1)
-            scale, shift = (self._operand(Operand(call, role, shape, route)) for role in ("scale", "shift"))  # type: ignore[arg-type]
+            scale, shift = (self._operand(Operand(call, role, shape, route)) for role in ("scale", "shift"))
             return Member(lower("add", (lower("mul", (self._members[inside[0]].value, scale), {}), shift), {}), route)
         return Member(lowered(node, lambda source: self._read(source, route)), route)
 

@@ -4,7 +4,7 @@ Activations and eval-mode batch norm stay whole until it has run, so that each g
 a shorter and more accurate one than its primitives spell, and the one that registries were built for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -72,38 +72,28 @@ def _attention(
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`nn.MultiheadAttention`'s fast path as its ordinary one, in which the projections can be seen."""
-    masks = {}
+    masks: dict[str, Any] = {}
     if mask is not None:  # the fast path hides whatever is not zero
         hidden = query.new_zeros(mask.shape).masked_fill(mask != 0, -torch.inf)
         masks = (
             {"key_padding_mask": hidden} if mask_type == 1 else {"attn_mask": hidden.flatten(0, max(mask.ndim - 3, 0))}
         )
     transposed = {id(each): each.transpose(0, 1) for each in (query, key, value)}  # shared inputs share a product
-    result, weights = F.multi_head_attention_forward(
-        *(transposed[id(each)] for each in (query, key, value)),
-        *(width, heads, qkv_weight, qkv_bias, None, None, False, 0.0, weight, bias, False),  # type: ignore[arg-type]
-        need_weights=need_weights,
-        average_attn_weights=average_attn_weights,
-        **masks,  # type: ignore[arg-type]
-    )
+    inputs = (transposed[id(each)] for each in (query, key, value))
+    arguments: Any = (*inputs, width, heads, qkv_weight, qkv_bias, None, None, False, 0.0, weight, bias, False)
+    options = {"need_weights": need_weights, "average_attn_weights": average_attn_weights, **masks}
+    result, weights = F.multi_head_attention_forward(*arguments, **options)
     return result.transpose(0, 1).contiguous(), weights
 
 
-def _encoder_layer(
-    x: Tensor, width: int, heads: int, *rest: Any, mask: Tensor | None = None, mask_type: int | None = None
-) -> Tensor:
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **masking: Any) -> Tensor:
     """`nn.TransformerEncoderLayer`'s fast path likewise."""
-    projections, (gelu, norm_first, epsilon), norms, up, down = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:13],
-        rest[13:15],
-    )
-    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
+    projections, (gelu, norm_first, epsilon), norms = rest[:4], rest[4:7], rest[7:11]
+    up, down = rest[11:13], rest[13:15]
+    options = {"need_weights": False, **masking, **dict(zip(("mask", "mask_type"), rest[15:]))}
 
     def attend(x: Tensor) -> Tensor:
-        return _attention(x, x, x, width, heads, *projections, mask, False, mask_type=mask_type)[0]  # type: ignore[call-arg]
+        return _attention(x, x, x, width, heads, *projections, **options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down)
@@ -130,10 +120,11 @@ def before_the_pass(table: Table) -> Table:
     return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in kept} | OPENED
 
 
-def after_the_pass(builder: Builder, table: Table) -> None:
-    """Decomposes what was kept whole and went into no epilogue."""
+def after_the_pass(builder: Builder, table: Table, lowerings: Container[Any]) -> None:
+    """Decomposes what was kept whole and went into no epilogue, and what the pass added and Inductor cannot lower."""
     for node in list(builder.graph.nodes):
-        if operation(node) in _WHOLE and node.target in table:
+        unlowered = node in builder.added and node.target not in lowerings
+        if (unlowered or operation(node) in _WHOLE) and node.target in table:
             with builder.before(node):
                 decompose(builder, node, table)
 

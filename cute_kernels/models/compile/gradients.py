@@ -40,7 +40,7 @@ def _replace_convolution(builder: Builder, node: Node, accepts: Judge) -> None:
     gradient, input, weight, wanted = given["grad_output"], given["input"], given["weight"], given["output_mask"]
     value = example(gradient)
     problem = checked_problem(hints(example(input).shape), hints(example(weight).shape), value.dtype, geometry)
-    tasks = InputGradient(problem), WeightGradient(problem)
+    tasks: list[InputGradient | WeightGradient] = [InputGradient(problem), WeightGradient(problem)]
     ours = [want and accepts(task, value.device, True) for task, want in zip(tasks, wanted)]
     if not any(ours):
         return

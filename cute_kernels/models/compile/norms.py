@@ -64,7 +64,7 @@ def spell_norms(builder: Builder) -> None:
         with builder.before(node):
             pair = statistics.of(image, span)
             for item in list(node.users):
-                new = pair[item.args[1]]  # type: ignore[index]
+                new = pair[item.args[1]]
                 each_group = builder.call(aten.slice.Tensor, new, 1, 0, None, span.group) if span.group > 1 else new
                 equal = builder.call(aten.alias.default, builder.reshape(each_group, shape_of(item)))
                 item.replace_all_uses_with(equal)
@@ -210,10 +210,10 @@ def leave_moments_to_torch(builder: Builder) -> None:
         image, (over, group) = first_input(node), node.args[1:]
         batch, channels, *pixels = shape_of(image)
         with builder.before(node):
-            grouped = builder.reshape(builder.cast(image, torch.float32), (batch, channels // group, group, *pixels))  # type: ignore[operator]
+            grouped = builder.reshape(builder.cast(image, torch.float32), (batch, channels // group, group, *pixels))
             axes = [0] * (over == "batch") + [*range(2, len(pixels) + 3)]
             pair = builder.items(builder.call(aten.var_mean.correction, grouped, axes, correction=0, keepdim=True))
             for item in list(node.users):
-                item.replace_all_uses_with(_repeated(builder, pair[item.args[1]], shape_of(item)))  # type: ignore[index]
+                item.replace_all_uses_with(_repeated(builder, pair[item.args[1]], shape_of(item)))
         for item in list(node.users):
             erase_unread(builder, item)

@@ -192,11 +192,12 @@ def _data_gradient(node: Node) -> Product:
     """It is the convolution of the other kind, given the output padding that restores the input's size."""
     gradient, weight, _, *options = node.args
     forward = ConvOptions(*options)  # type: ignore[arg-type]
-    require(forward.padding is not None and forward.channels_last)
+    sides = forward.padding or ()
+    require(sides and forward.channels_last)
     images = (shape_of(each)[2:] for each in ((gradient, node) if forward.transposed else (node, gradient)))  # type: ignore[arg-type]
     per_axis = zip(*images, shape_of(weight)[2:], forward.stride, forward.dilation, strict=True)  # type: ignore[arg-type]
     spare = [
-        large + sum(forward.padding[2 * axis : 2 * axis + 2]) - (small - 1) * stride - (taps - 1) * dilation - 1
+        large + sum(sides[2 * axis : 2 * axis + 2]) - (small - 1) * stride - (taps - 1) * dilation - 1
         for axis, (large, small, taps, stride, dilation) in enumerate(per_axis)
     ]
     require(all(isinstance(rows, int) or rows.is_number for rows in spare))
@@ -223,6 +224,7 @@ def _with_padding(product: Product) -> Product | None:
         pad = first_input(pad)
     if (
         not geometry
+        or geometry.padding is None
         or geometry.transposed
         or operation(pad) != "constant_pad_nd"
         or arguments(pad).get("value", 0) != 0

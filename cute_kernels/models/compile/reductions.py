@@ -48,6 +48,9 @@ class _Beyond(Search):
         self._tensors = [each for each in chain.operands if each.role != "scalar"]
         self._leaves = {each: operand(position) for position, each in enumerate(self._tensors)}
 
+    def extended(self) -> Chain:
+        raise NotImplementedError
+
     def _visit(self, node: Node) -> None:
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from .builder import Builder
-from .nodes import Shape, example, first_input, operation, require, shape_of
+from .nodes import Shape, arguments, example, first_input, operation, require, shape_of
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias")
 
@@ -55,7 +55,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 def extended(route: Route, view: Node) -> Route:
     before, after = shape_of(first_input(view)), shape_of(view)
-    order = None if is_reshape(view) else tuple(axis % len(after) for axis in view.args[1])  # type: ignore[operator, union-attr]
+    order = None if is_reshape(view) else tuple(axis % len(after) for axis in arguments(view)["dims"])
     if route and (route[-1].order is None) == (order is None):
         route, (before, _, earlier) = route[:-1], route[-1]
         order = order and earlier and tuple(earlier[axis] for axis in order)
