@@ -71,7 +71,7 @@ def update_of_one_twin(m, x):
 
 def operand_made_from_the_product(m, x):
     h = m.a(x)
-    return h + h.mean(1, keepdim=True)
+    return h + h.amax(1, keepdim=True)
 
 
 def three_results(m, x):
@@ -153,8 +153,8 @@ def test_where_a_chain_ends(function, fused):
     assert fused_on_meta(function).fused == [fused]
 
 
-def test_batch_norm_in_training_is_left_alone():
-    assert fused_on_meta(lambda m, x: m.norm(m.a(x)).relu(), training=True).fused == [""]
+def test_batch_norm_in_training_is_not_folded():
+    assert fused_on_meta(lambda m, x: m.norm(m.a(x)).relu(), training=True).fused == ["statistics"]
 
 
 def test_norms_are_folded_at_once_and_no_layout_changes_between_layers():

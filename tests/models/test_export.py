@@ -65,7 +65,7 @@ def test_weights_are_laid_out_once_and_the_original_is_left_alone():
 
 def test_other_ops_stay_as_the_model_called_them():
     def function(m, x):
-        h = F.interpolate(F.group_norm(m.a(x), 4), scale_factor=2)
+        h = F.interpolate(m.a(F.group_norm(x, 4)), scale_factor=2)
         return F.scaled_dot_product_attention(h, h, h)
 
     left = set(calls(ck.fuse(on_meta(function)[1]).graph)) - {"clone"}

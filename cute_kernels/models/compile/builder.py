@@ -32,11 +32,16 @@ class Builder:
 
     @contextmanager
     def before(self, place: Node, origin: Node | None = None) -> Iterator[None]:
-        """New nodes go before `place`, and count as coming from the same line, module and stream as `origin`."""
-        outer, meta = self._provenance, (origin or place).meta
-        self._provenance = {key: meta[key] for key in _PROVENANCE if key in meta}
-        with self.graph.inserting_before(place):
+        """New nodes go before `place`, and by default count as coming from it."""
+        with self.on_behalf_of(origin or place), self.graph.inserting_before(place):
             yield
+
+    @contextmanager
+    def on_behalf_of(self, origin: Node) -> Iterator[None]:
+        """New nodes count as coming from the same line, module and stream."""
+        outer = self._provenance
+        self._provenance = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta}
+        yield
         self._provenance = outer
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -152,7 +152,8 @@ class Regrouping:
                 (node.args, node.kwargs), lambda each: moved(each) if isinstance(example(each), torch.Tensor) else each
             )
             kwargs = {name: each for name, each in kwargs.items() if name != "memory_format"}
-            self._moved[key] = self._builder.call(node.target, *args, **kwargs)
+            with self._builder.on_behalf_of(node):
+                self._moved[key] = self._builder.call(node.target, *args, **kwargs)
         return self._moved[key]
 
 
