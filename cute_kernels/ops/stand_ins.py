@@ -71,6 +71,7 @@ def _first_found(
                 errors[text] = error
             else:
                 _lacking(text).discard(layer)
+                errors.clear()  # their tracebacks hold this frame, and so the tensors
                 return results
         _lacking(text).add(layer)
     raise errors[next(iter(others)) if blame_general else given]

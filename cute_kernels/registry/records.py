@@ -135,7 +135,7 @@ class Records(Generic[R]):
             with files.expecting(path, "a record"):
                 return self._parse(document["record"], path.stem)
         except Unusable as fault:
-            return fault
+            return Unusable(fault.state, str(fault))  # its traceback would keep every caller's tensors alive
 
     def _parse(self, data: Any, name: str) -> R:
         try:

@@ -1,7 +1,9 @@
 """Packing, patching and caching, seen by a driver that records what it is given."""
 
 import ctypes
+import gc
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import cute_kernels as ck
 from cute_kernels.architectures import Gpu
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.layouts.arithmetic import Unsigned
@@ -24,7 +27,7 @@ from cute_kernels.runtime.active import use_driver
 from cute_kernels.runtime.driver import Geometry
 from cute_kernels.runtime.parameters import ParameterBlock
 from cute_kernels.specs.kernel import Binary, KernelSpec
-from tests.harness import WatchedDriver
+from tests.harness import WatchedDriver, on_gpu, random_normal
 
 MAP = TiledMap(element="uint16", extents=(8, 4), strides=(16,), element_strides=(1, 1), box=(8, 4))
 ARGUMENTS = (-3, MapArgument(MAP, Pointer(0, 16)), Pointer(2, 4), 2**40, MapArgument(MAP, Pointer(1, 0)), Pointer(3, 0))
@@ -209,3 +212,17 @@ def test_the_harness_poisons_results_and_notices_a_stray_write(driver, stray):
     ctypes.memset(result.data_ptr() + stray, 0, 2)
     with pytest.raises(AssertionError, match="wrote outside its 16-byte buffer"):
         watched.check_canaries()
+
+
+def test_a_call_that_compiles_keeps_no_tensor_alive(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_REGISTRY", str(tmp_path))
+    with on_gpu() as gpu:
+        x = random_normal((8, 16), device=gpu.device)
+        alive = weakref.ref(x)
+        gc.disable()
+        try:
+            ck.linear(x, x)
+            del x
+            assert alive() is None
+        finally:
+            gc.enable()
