@@ -280,11 +280,6 @@ def is_pointwise(target: Any) -> bool:
     return target in (_METHODS if isinstance(target, str) else _FUNCTIONS)
 
 
-def may_return_input(target: Any) -> bool:
-    """Whether the operation returns the very tensor that it is given when it has nothing to do."""
-    return target == "contiguous" or (is_pointwise(target) and _meaning(target)[0] in _ALIASES)
-
-
 def _meaning(target: Any) -> tuple[str, bool]:
     name, in_place = _METHODS[target] if isinstance(target, str) else _FUNCTIONS[target]
     return _SYNONYMS.get(name, name), in_place
