@@ -252,6 +252,16 @@ def test_inductor_lowers_all_that_the_pass_adds(fed, feeding):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", UPSAMPLINGS)
+def test_inductor_folds_a_weight_that_is_stored_channels_last(name):
+    layer, how, pixels = UPSAMPLINGS[name]
+    with on_gpu() as gpu, torch.no_grad():
+        model = ck.convert(upsampled(layer, **how).to(gpu.device, torch.bfloat16).eval())
+        x = random_normal((2, 16, *pixels), device=gpu.device)
+        assert_matches(by_inductor(model)(x), in_float64(model)(in_float64(x)), roundings=3)
+
+
+@pytest.mark.slow
 def test_inductor_trains_through_a_batch_norm():
     with on_gpu() as gpu:
         model = sandwich(nn.BatchNorm2d(16)).to(gpu.device, torch.bfloat16)

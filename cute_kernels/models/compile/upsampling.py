@@ -94,10 +94,12 @@ def folded_weight(builder: Builder, product: Product) -> Node:
     weight, groups, rank = product.weight, product.geometry.groups, len(product.doubled)
     weight = builder.cast(first_input(weight) if is_cast(weight) else weight, torch.float32)
     weight = builder.call(aten.flip.default, weight, [*range(2, rank + 2)])
-    for axis in (axis for axis, twice in enumerate(product.doubled) if twice):
-        later = [0, 0] * (rank - 1 - axis)
-        shifted = (builder.call(aten.constant_pad_nd.default, weight, [*later, *sides]) for sides in ((0, 1), (1, 0)))
-        weight = builder.call(aten.add.Tensor, *shifted)
+    # One padding for all axes: torch 2.13's vectorised C++ gives wrong sums for one padding inside another.
+    sides = [int(twice) for twice in reversed(product.doubled) for _ in range(2)]
+    weight = builder.call(aten.constant_pad_nd.default, weight, sides)
+    for axis in (axis for axis, twice in enumerate(product.doubled, 2) if twice):
+        neighbours = (builder.call(aten.slice.Tensor, weight, axis, start, start + _TAPS + 1) for start in (0, 1))
+        weight = builder.call(aten.add.Tensor, *neighbours)
     outputs, inputs, *taps = shape_of(weight)
     weight = builder.reshape(builder.cast(weight, product.result.dtype), (groups, outputs // groups, inputs, *taps))
     return builder.reshape(builder.permute(weight, [0, 2, 1, *range(3, rank + 3)]), product.weight_shape)
