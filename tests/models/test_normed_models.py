@@ -54,6 +54,15 @@ def resnet():
     return ResNetForImageClassification(config), [(4, 3, 32, 32)]
 
 
+def smooth_resnet():
+    """One rounding may flip a ReLU or a maximum. Those flips put both sides' gradients about 20% off, by chance."""
+    model, shapes = resnet()
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.ReLU | nn.MaxPool2d):
+            model.set_submodule(name, nn.SiLU() if isinstance(module, nn.ReLU) else nn.AvgPool2d(3, 2, 1))
+    return model, shapes
+
+
 def prepared(make, device):
     """A new norm scales by 1 and shifts by 0, which would hide a wrong one."""
     torch.manual_seed(0)
@@ -98,17 +107,23 @@ def test_inference(make, fused):
     assert fused <= fused_in(compiled)
 
 
-def training_step(model, run, images):
-    logits = run(images).logits
-    gradients = torch.autograd.grad(logits.square().sum(), list(model.parameters()))
-    running = [each for each in model.buffers() if each.is_floating_point()]
-    return {"results": logits, "gradients": gradients, "running statistics": running}
+def trained(model, run, batches):
+    outcome = {"results": [], "gradients": []}
+    for images in batches:
+        outcome["results"].append(logits := run(images).logits)
+        outcome["gradients"].append(torch.autograd.grad(logits.square().sum(), list(model.parameters())))
+    return outcome | {"running statistics": [each for each in model.buffers() if each.is_floating_point()]}
 
 
-def test_training():
+@pytest.mark.parametrize("make", [resnet, smooth_resnet])
+def test_training(make):
     with on_gpu() as gpu:
-        model, (images,) = prepared(resnet, gpu.device)
+        model, (example,) = prepared(make, gpu.device)
+        batches = [random_normal(example.shape, device=gpu.device, seed=seed) for seed in range(4)]
         eager, exact, compiled = copy.deepcopy(model), in_float64(model), Compiled(model, fullgraph=True)
-        steps = (model, compiled, images), (eager, eager, images), (exact, exact, in_float64(images))
-        assert_no_further(*(training_step(*step) for step in steps))
+        runs = (model, compiled, batches), (eager, eager, batches), (exact, exact, in_float64(batches))
+        ours, theirs, expected = (trained(*run) for run in runs)
+    if make is resnet:
+        del expected["gradients"]
+    assert_no_further(ours, theirs, expected)
     assert "statistics" in fused_in(compiled)
