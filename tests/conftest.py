@@ -8,6 +8,9 @@ import tempfile
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[variable] = "1"
 
+# With no GPU, Inductor's C++ stands in for its Triton. Vectorised for AVX2 by g++ 12, it pads bfloat16 wrongly.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+
 # Tests share a registry, so a plan would otherwise depend on which of them ran first.
 os.environ["CUTE_KERNELS_REUSE"] = "0"
 

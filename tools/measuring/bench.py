@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 
 from cute_kernels.architectures import Gpu
@@ -106,7 +107,8 @@ def open_bench(rehearse_arch: str | None = None) -> Iterator[Bench]:
                     yield Bench(Timer(clock), Timer(clock, max_calls=1))
             else:
                 simulator, timer = importlib.import_module("tests.simulator"), Timer(StoppedClock(), max_calls=1)
-                with simulator.simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT), gated():
+                scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # see tests/conftest.py
+                with simulator.simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT), scalar, gated():
                     yield Bench(timer, timer)
     finally:
         torch.backends.cudnn.benchmark = earlier

@@ -94,7 +94,6 @@ def folded_weight(builder: Builder, product: Product) -> Node:
     weight, groups, rank = product.weight, product.geometry.groups, len(product.doubled)
     weight = builder.cast(first_input(weight) if is_cast(weight) else weight, torch.float32)
     weight = builder.call(aten.flip.default, weight, [*range(2, rank + 2)])
-    # One padding for all axes: torch 2.13's vectorised C++ gives wrong sums for one padding inside another.
     sides = [int(twice) for twice in reversed(product.doubled) for _ in range(2)]
     weight = builder.call(aten.constant_pad_nd.default, weight, sides)
     for axis in (axis for axis, twice in enumerate(product.doubled, 2) if twice):
