@@ -70,6 +70,7 @@ def test_hopper(case):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @each(CASES)
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
 def test_blackwell(arch, case):
