@@ -29,6 +29,12 @@ def test_a_table_and_the_exit_status(capsys, monkeypatch):
     assert "BROKEN" in printed.out and "im2col2d" in printed.err and "registers: 64512" in printed.err
 
 
+def test_a_narrow_float16_layer_on_sm_100(capsys):
+    layer = ["--op", "conv", "--input", "2,32,128,128,128", "--weight", "3,32,1,1,1", "--dtype", "float16"]
+    assert status_of(*layer, "--backward", "--arch", "sm_100a", "--jobs", "1") == 0
+    assert "x8x" in capsys.readouterr().out
+
+
 def test_only_the_sample_is_compiled(tmp_path, capsys):
     assert status_of(*LAYER, "--backward", "--sample", "1", "--registry", str(tmp_path)) == 0
     assert "Audited 1 kernel: 0 faults" in capsys.readouterr().out

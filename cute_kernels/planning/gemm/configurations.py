@@ -10,7 +10,7 @@ from ...architectures import Architecture, Gpu
 from ...layouts.arithmetic import round_up
 from ...problems.tensor_type import DTYPE_BYTES
 from ...specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
-from ...specs.mainloops import MAINLOOPS, TCGEN05, Mainloop
+from ...specs.mainloops import MAINLOOPS, MMA_DOUBLE, MMA_K_BYTES, TCGEN05, Mainloop
 from ..contraction import Pass
 from .lowering import Demands, Lowering
 
@@ -76,6 +76,8 @@ def configurations(lowering: Lowering, arch: Architecture, mainloop: Mainloop) -
     for tile_m, tile_n, pingpong in TCGEN05_TILES if mainloop is TCGEN05 else TILES:
         run = b_run(lowering, tile_n)
         for step_bytes in (128, 64, 32):
+            if mainloop is MMA_DOUBLE and arch.tcgen05 and (tile_n, step_bytes) == (8, 2 * MMA_K_BYTES):
+                continue  # in so short a step, sm_100's ptxas may put the MMAs first, and a second buffer hides nothing
             config = Configuration(tile_m, tile_n, step_bytes // lowering.element_bytes, pingpong, mainloop.name, run)
             if spec_for(lowering.demands, arch, config):
                 yield config
