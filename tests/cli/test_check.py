@@ -135,9 +135,11 @@ def test_bad_input(run, machine, options):
 
 
 @pytest.mark.slow
-def test_with_no_workload_every_kind_of_kernel_passes(run, machine, warm):
+@pytest.mark.parametrize(("arch", "mainloop"), [("sm_90a", "wgmma"), ("sm_100a", "tcgen05"), ("sm_120a", "mma_double")])
+def test_with_no_workload_every_kind_of_kernel_passes(run, machine, warm, arch, mainloop):
+    machine(arch)
     result = run(f"check --registry {warm} --timeout 600")
-    assert result.status == 0 and set(statuses(result)) == {"passed"}, result.out
+    assert result.status == 0 and set(statuses(result)) == {"passed"} and mainloop in result.out, result.out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
