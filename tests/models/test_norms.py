@@ -251,6 +251,20 @@ def test_inductor_lowers_all_that_the_pass_adds(fed, feeding):
         assert_matches(by_inductor(model)(x), in_float64(model)(in_float64(x)), roundings=3)
 
 
+def recorded(model, shape, device):
+    model = copy.deepcopy(model).to(device, torch.bfloat16)
+    with ck.record() as workload, torch.no_grad():
+        by_inductor(model)(torch.ones(shape, dtype=torch.bfloat16, device=device))
+    return {layer.problem for layer in workload.layers}
+
+
+def test_a_recording_on_the_meta_device_holds_the_prologues_that_inductor_runs(feeding):
+    feeding()
+    with on_gpu() as gpu:
+        planned, run = (recorded(decoder(), (2, 16, 5, 6), device) for device in ("meta", gpu.device))
+    assert planned == run and any(problem.prologue_operands for problem in run)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", UPSAMPLINGS)
 def test_inductor_folds_a_weight_that_is_stored_channels_last(name):

@@ -54,7 +54,10 @@ class _Prologue:
         tree = self._read(product.input).expr
         require(len(self._images) == 1 and example(image := self._images.pop()).dtype == product.result.dtype)
         require(all(node.users.keys() <= self._inside for node in self._inside - {product.input}))
-        return replace(product, input=image, feeding=Feeding(tree, tuple(self._operands)))
+        # In the graph's order, not the reading's: `addcmul` and its parts must give one problem, or a recording misses.
+        operands = tuple(sorted(self._operands))
+        renumbered = {operand(old): operand(operands.index(node)) for old, node in enumerate(self._operands)}
+        return replace(product, input=image, feeding=Feeding(tree.substitute(renumbered), operands))
 
     def _read(self, node: Node) -> Any:
         require(isinstance(example(node), torch.Tensor))
