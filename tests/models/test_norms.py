@@ -12,7 +12,7 @@ import cute_kernels as ck
 from cute_kernels import planning
 from cute_kernels.models.compile.backend import compile_graph
 from tests.harness import on_gpu, random_normal
-from tests.models.modelling import Compiled, assert_matches, calls, check, fused_on_meta, in_float64, layout_of
+from tests.models.modelling import Block, Compiled, assert_matches, calls, check, fused_on_meta, in_float64, layout_of
 
 REDUCTIONS = {"var_mean", "mean", "sum", "group_norm", "instance_norm", "layer_norm", "rms_norm", "linalg_vector_norm"}
 
@@ -252,17 +252,23 @@ def test_inductor_lowers_all_that_the_pass_adds(fed, feeding):
 
 
 def recorded(model, shape, device):
-    model = copy.deepcopy(model).to(device, torch.bfloat16)
+    model = model.to(device, torch.bfloat16)
     with ck.record() as workload, torch.no_grad():
         by_inductor(model)(torch.ones(shape, dtype=torch.bfloat16, device=device))
     return {layer.problem for layer in workload.layers}
 
 
-def test_a_recording_on_the_meta_device_holds_the_prologues_that_inductor_runs(feeding):
+def norm_of_tokens(m, x):
+    tokens = m.a(x).flatten(2).transpose(1, 2)
+    return m.linear(group_norm(m, tokens.transpose(1, 2)).transpose(1, 2))
+
+
+@pytest.mark.parametrize("make", [decoder, partial(Block, norm_of_tokens)], ids=["prologues", "transposed twice"])
+def test_a_recording_on_the_meta_device_holds_the_problems_that_inductor_runs(make, feeding):
     feeding()
     with on_gpu() as gpu:
-        planned, run = (recorded(decoder(), (2, 16, 5, 6), device) for device in ("meta", gpu.device))
-    assert planned == run and any(problem.prologue_operands for problem in run)
+        planned, run = (recorded(make(), (2, 16, 5, 6), device) for device in ("meta", gpu.device))
+    assert run and planned == run
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from .products import is_product
 from .regrouping import spell_as_reshapes
 from .rewrite import replace_chain
 from .selection import Options, accepts_gradient, decide
+from .views import cancel_permutations
 
 log = logging.getLogger("cute_kernels")
 
@@ -28,6 +29,7 @@ def fuse_graph(
 ) -> list[Fate]:
     """Rewrites the builder's graph in place. The finishing steps run once all is fused, before layouts are settled."""
     graph = builder.graph
+    cancel_permutations(builder)
     graph.eliminate_dead_code()
     _read_sizes_from_inputs(builder)
     spell_as_reshapes(builder)

@@ -47,6 +47,14 @@ def renames_axes(node: Node) -> bool:
     return operation(node) == "permute" or is_reshape(node)
 
 
+def cancel_permutations(builder: Builder) -> None:
+    """Inductor drops a permutation with its inverse, but not on the meta device. Both must record the same problems."""
+    for node in builder.graph.nodes:
+        paired = operation(node) == "permute" and operation(source := first_input(node)) == "permute"
+        if paired and not extended(extended((), source), node):
+            node.replace_all_uses_with(first_input(source))
+
+
 def readers(node: Node) -> Iterator[Node]:
     """Its users, and for one that only renames axes or lays them out anew, that one's readers."""
     for user in node.users:
