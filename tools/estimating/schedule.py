@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import NopKernelSchedulerNode
+from torch._prims_common import suggest_memory_format
 from torch.fx import Graph
 
 from cute_kernels.architectures import Gpu
@@ -45,11 +46,18 @@ def charges_of(model: nn.Module, inputs: Sequence[Tensor], ours: bool) -> list[C
         torch._inductor.config.patch(settings),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         mock.patch.object(GraphLowering, "compile_to_module", charge),
+        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_layout),
         torch.set_grad_enabled(model.training),
         suppress(_NothingToRun),
     ):
         torch.compile(model, backend=compile_graph if ours else "inductor", fullgraph=True, dynamic=False)(*inputs)
     return charges
+
+
+def _cudnn_layout(input: Tensor, weight: Tensor, _: Any) -> torch.memory_format:
+    """Channels-last if either factor is. The host's own rule for 3D depends on whether its CPU has bfloat16."""
+    layouts = map(suggest_memory_format, (input, weight))
+    return next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
 
 
 def _add_biases_apart(graph: Graph) -> None:
