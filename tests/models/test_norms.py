@@ -269,6 +269,7 @@ def test_a_recording_on_the_meta_device_holds_the_problems_that_inductor_runs(ma
     with on_gpu() as gpu:
         planned, run = (recorded(make(), (2, 16, 5, 6), device) for device in ("meta", gpu.device))
     assert run and planned == run
+    assert any(getattr(problem, "prologue_operands", ()) for problem in run) == (make is decoder)
 
 
 @pytest.mark.slow
