@@ -8,8 +8,8 @@ import numpy as np
 from .barriers import ClusterBarrier
 from .clocks import Clocks, known_to_all
 from .errors import Deadlock, IllegalOperation, MissingGridWait, PrematureExit, UnsupportedInstruction
-from .shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, SharedMemory
-from .tensor_memory import TensorMemory
+from .memory.shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, SharedMemory
+from .memory.tensor_memory import TensorMemory
 from .threads import WARP, WARPGROUP, Team
 from .values import collapsed
 

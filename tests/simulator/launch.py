@@ -11,7 +11,7 @@ from cute_kernels.runtime.driver import Geometry
 
 from .cluster import Cluster, coordinate
 from .errors import InvalidLaunch
-from .global_memory import GlobalMemory, Span
+from .memory.global_memory import GlobalMemory, Span
 from .threads import WARP
 from .traffic import Traffic
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import IllegalOperation
-from .shared_memory import CHUNK, swizzled
+from .memory.shared_memory import CHUNK, swizzled
 
 DEPTH_BYTES = 32  # of a row along K, in one instruction
 

@@ -10,8 +10,8 @@ import numpy as np
 from .decoding import Gate, Instruction, RegisterFile
 from .errors import SimulationError
 from .instructions.wgmma import sparing_running_wgmmas  # importing the folder fills the instruction table
+from .memory.shared_memory import SHARED_START
 from .ptx import parse_entry
-from .shared_memory import SHARED_START
 from .values import UNIT, literal, select
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from cute_kernels.layouts.tensor_map import Im2colMap
 
 from .errors import IllegalOperation, InvalidLaunch, Misaligned
-from .shared_memory import CHUNK, swizzled
+from .memory.shared_memory import CHUNK, swizzled
 from .values import UNIT, round_to_tf32
 
 # An encoded map is a token of our own, which names a description by number. It is nothing like the driver's bits.

@@ -9,7 +9,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from triton.backends.compiler import GPUTarget
 
 from tests.simulator import simulated_gpu
-from tests.simulator.harness import launch
+from tests.simulator.tests.harness import launch
 
 
 def install():

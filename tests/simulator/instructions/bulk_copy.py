@@ -7,7 +7,7 @@ import numpy as np
 from ..clocks import NEVER
 from ..decoding import instruction
 from ..errors import IllegalOperation, Misaligned, SimulationError
-from ..shared_memory import CHUNK
+from ..memory.shared_memory import CHUNK
 from ..tensor_copy import bind
 from ..threads import WARP
 from ..values import as_signed, in_lane

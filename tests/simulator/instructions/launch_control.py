@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..decoding import instruction
-from ..shared_memory import CHUNK
+from ..memory.shared_memory import CHUNK
 from ..values import UNIT, in_lane
 from .memory import addressing, load
 from .synchronisation import shared_address

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..decoding import instruction
 from ..errors import IllegalOperation, Misaligned, MissingGridWait, OutOfBounds
-from ..shared_memory import RANK_SHIFT
+from ..memory.shared_memory import RANK_SHIFT
 from ..threads import Lanes
 from ..values import BITS, SIGNED, UNIT, UNSIGNED, collapsed, reader, writer
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..barriers import Mbarrier, NamedBarrier
 from ..decoding import Gate, instruction
 from ..errors import RegisterBudget
-from ..shared_memory import MBARRIER_BYTES, SHARED_START
+from ..memory.shared_memory import MBARRIER_BYTES, SHARED_START
 from ..threads import WARP, WARPGROUP, WHOLE_WARPGROUP, WHOLE_WARPS, whole_ctas
 from .memory import WINDOW_SHIFT
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..decoding import Gate, instruction
 from ..errors import IllegalOperation, Misaligned, OutOfBounds
-from ..tensor_memory import COLUMNS, LANE_SHIFT, Access
+from ..memory.tensor_memory import COLUMNS, LANE_SHIFT, Access
 from ..threads import WARP, WHOLE_WARPS
 from .synchronisation import shared_address
 from .warp import require_whole_warps, stacked

@@ -8,7 +8,7 @@ import numpy as np
 from ..decoding import instruction
 from ..errors import IllegalOperation, SimulationError
 from ..matrices import DEPTH_BYTES, Matrix, operand
-from ..tensor_memory import COLUMNS, LANE_SHIFT, LANES, Access
+from ..memory.tensor_memory import COLUMNS, LANE_SHIFT, LANES, Access
 from ..threads import WARP
 from ..values import in_lane
 from .bulk_copy import multicast_ranks

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from ..decoding import instruction
 from ..errors import IllegalOperation
-from ..shared_memory import CHUNK
+from ..memory.shared_memory import CHUNK
 from ..threads import WARP, WHOLE_WARPS, Lanes
 from ..values import HALF_TO_FLOAT, UNIT, collapsed, literal, poison, reader, truncate_to_tf32
 from .memory import addressing

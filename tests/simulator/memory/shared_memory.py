@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .clocks import NEVER, known_to_all
-from .errors import IllegalOperation, Misaligned, MissingProxyFence, OutOfBounds, OverwrittenInUse, ReadBeforeWait
-from .threads import WARP
-from .values import UNIT
+from ..clocks import NEVER, known_to_all
+from ..errors import IllegalOperation, Misaligned, MissingProxyFence, OutOfBounds, OverwrittenInUse, ReadBeforeWait
+from ..threads import WARP
+from ..values import UNIT
 
 SHARED_START = 1024  # the system keeps the first KiB
 RANK_SHIFT = 24  # every shared address holds its CTA's rank in the cluster from this bit up

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .clocks import NEVER, known_to_all
-from .errors import IllegalOperation, MissingThreadSyncFence, OutOfBounds, TensorMemoryLeak, TensorMemoryRace
+from ..clocks import NEVER, known_to_all
+from ..errors import IllegalOperation, MissingThreadSyncFence, OutOfBounds, TensorMemoryLeak, TensorMemoryRace
 
 LANES, COLUMNS = 128, 512
 LANE_SHIFT = 16  # an address is its lane from this bit up, and its column below

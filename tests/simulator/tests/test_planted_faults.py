@@ -12,8 +12,7 @@ from cute_kernels import planning
 from cute_kernels.layouts.tensor_map import Im2colMap
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.runtime import bind
-
-from . import (
+from tests.simulator import (
     AccumulatorInFlight,
     Deadlock,
     IllegalOperation,

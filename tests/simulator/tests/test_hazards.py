@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from . import (
+from tests.simulator import (
     AccumulatorInFlight,
     Deadlock,
     IllegalOperation,
@@ -15,6 +15,7 @@ from . import (
     ReadBeforeWait,
     simulated_gpu,
 )
+
 from .harness import kernel, launch, wait
 
 SEEDS = range(12)

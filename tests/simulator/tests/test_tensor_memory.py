@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from cute_kernels.layouts.tensor_map import TiledMap
-
-from . import (
+from tests.simulator import (
     Deadlock,
     IllegalOperation,
     InvalidLaunch,
@@ -21,6 +20,7 @@ from . import (
     UnsupportedInstruction,
     simulated_gpu,
 )
+
 from .harness import kernel, launch, wait
 
 SEEDS = range(6)

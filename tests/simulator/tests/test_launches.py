@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from cute_kernels.layouts.tensor_map import TiledMap
+from tests.simulator import InvalidLaunch, Misaligned, OutOfBounds, UnsupportedInstruction, simulated_gpu
 
-from . import InvalidLaunch, Misaligned, OutOfBounds, UnsupportedInstruction, simulated_gpu
 from .harness import kernel, launch
 
 # %r0 is the thread's number in the grid, and %d0 its word of `out`.

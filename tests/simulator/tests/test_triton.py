@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cute_kernels.layouts.tensor_map import TiledMap
+from tests.simulator import MissingThreadSyncFence, simulated_gpu
 
-from . import MissingThreadSyncFence, simulated_gpu
 from .harness import launch, with_thread_sync_fences
 
 triton = pytest.importorskip("triton")

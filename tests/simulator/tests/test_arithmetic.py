@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from . import simulated_gpu
+from tests.simulator import simulated_gpu
+
 from .harness import kernel, launch
 
 EDGES = [0, 1, 2, 7, 31, 32, 33, 64, 0x7FFF, 0x8000, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 5, 2**64 - 1]

@@ -5,8 +5,8 @@ from bisect import bisect_right
 
 import numpy as np
 
-from .errors import Misaligned, OutOfBounds
-from .values import UNIT
+from ..errors import Misaligned, OutOfBounds
+from ..values import UNIT
 
 _WIDEST_ACCESS = max(UNIT)
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from cute_kernels.runtime.driver import TENSOR_MAP_BYTES
-
-from .launch import ShapedGeometry
+from tests.simulator.launch import ShapedGeometry
 
 
 def launch(gpu, ptx, arguments, **shape):

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from cute_kernels.layouts.tensor_map import Im2colMap, TiledMap
+from tests.simulator import IllegalOperation, Misaligned, OutOfBounds, simulated_gpu
 
-from . import IllegalOperation, Misaligned, OutOfBounds, simulated_gpu
 from .harness import kernel, launch, wait
 
-HOPPER_LOADS = json.loads((Path(__file__).parents[1] / "data" / "im2col-vectors.json").read_text())["loads"]
+HOPPER_LOADS = json.loads((Path(__file__).parents[2] / "data" / "im2col-vectors.json").read_text())["loads"]
 
 
 def described(kind, tensor, **fields):

@@ -22,10 +22,10 @@ import torch.nn.functional as F
 from cute_kernels.layouts.tensor_map import Im2colMap, TiledMap
 from cute_kernels.runtime.driver import TENSOR_MAP_BYTES
 from tests.harness import small_integers
+from tests.simulator import MissingThreadSyncFence, simulated_gpu
+from tests.simulator.tensor_copy import Im2colCopy, token
 
-from . import MissingThreadSyncFence, simulated_gpu
 from .harness import launch_packed, with_thread_sync_fences
-from .tensor_copy import Im2colCopy, token
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,1 @@
+"""Global, shared and tensor memory, each with the checks on who may touch it."""
