@@ -97,7 +97,8 @@ class Gpu:
     @classmethod
     def named(cls, arch: str, sm_count: int | None = None) -> "Gpu":
         """A GPU of this architecture; by default its reference chip."""
-        found = NAMES.get(arch.lower()) or NAMES.get(f"{arch.lower()}a")
+        name = str(arch).strip().lower()
+        found = NAMES.get(name) or NAMES.get(f"{name}a")
         if found is None:
             raise ValueError(f"unknown architecture {arch!r}; choose from {', '.join(NAMES)}")
         return cls(found[0], sm_count or found[1])

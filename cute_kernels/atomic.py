@@ -24,3 +24,12 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
         (scratch / target.name).replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_whole(path: str | os.PathLike[str], content: bytes | memoryview) -> None:
+    """Writes a file that a user named. An error names that path, and not the hidden folder that is written in."""
+    try:
+        with replacing(Path(path).expanduser().resolve()) as private:
+            private.write_bytes(content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error

@@ -5,10 +5,13 @@ tests/test_torch_private.py says which of them a new torch has changed, and that
 
 import copy
 import inspect
+import os
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from importlib import import_module
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -79,6 +82,19 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
+def prepare_read_only_host() -> None:
+    """Lets torch import its compilers' modules where no temporary folder can be written, as tracing a graph needs.
+
+    They look for one, and make Inductor's cache folder in it. They write nothing, so any folder that exists will do.
+    """
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.sep)  # importing Dynamo sets this variable on any host
+        with mock.patch.object(tempfile, "tempdir", os.sep):  # this module asks for it even when the variable is set
+            import_module("torch._inductor.codecache")
+
+
 def is_in_forward_mode() -> bool:
     """Whether forward-mode differentiation is on, so that a tensor may carry a tangent."""
     return forward_ad._current_level >= 0
@@ -117,23 +133,39 @@ def constant_to_dynamo(function: Function) -> Function:
     return function
 
 
+@constant_to_dynamo
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which Dynamo in torch 2.11 takes to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 _added_overridables: set[Callable[..., Any]] = set()
 
 
 @constant_to_dynamo
-def dispatch_every_activation(on: bool) -> None:
-    """While `on`, makes Dynamo send these activations to `__torch_function__`, as eager mode does.
+def start_dispatching_activations() -> None:
+    """Makes the running Dynamo trace send these activations to `__torch_function__`, as eager mode does.
 
-    Dynamo's list of overridable functions lacks them, so an epilogue that calls one would break the graph.
+    Dynamo's list of overridable functions lacks them, so an epilogue that calls one would break the graph. Only a
+    trace reads that list, and Dynamo's lock allows one trace at a time. The list is restored before this trace ends,
+    even by a graph break or an error, so no other thread sees the change.
     """
-    if on or _added_overridables:
-        listed, functional = resolve_name("torch._dynamo.variables.torch:get_overridable_functions")(), nn.functional
-        listed -= _added_overridables
-        _added_overridables.clear()
-        names = ("hardswish", "hardsigmoid", "sigmoid", "tanh", "relu_", "leaky_relu_", "hardtanh_", "elu_")
-        wanted = {*(getattr(functional, name) for name in names), torch.clamp_, torch.sigmoid_} if on else set()
-        _added_overridables.update(wanted - listed)
-        listed |= wanted
+    names = ("hardswish", "hardsigmoid", "sigmoid", "tanh", "relu_", "leaky_relu_", "hardtanh_", "elu_")
+    wanted = {*(getattr(nn.functional, name) for name in names), torch.clamp_, torch.sigmoid_}
+    trace = resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+    trace.output.add_cleanup_hook(stop_dispatching_activations)
+    _added_overridables.update(wanted - _overridables())
+    _overridables().update(wanted)
+
+
+@constant_to_dynamo
+def stop_dispatching_activations() -> None:
+    _overridables().difference_update(_added_overridables)
+    _added_overridables.clear()
+
+
+def _overridables() -> set[Callable[..., Any]]:
+    return resolve_name("torch._dynamo.variables.torch:get_overridable_functions")()
 
 
 def never_a_graph(function: Function) -> Function:

@@ -19,8 +19,7 @@ class FastDivmod(NamedTuple):
     def of(cls, divisor: int) -> "FastDivmod":
         if not 1 <= divisor < INDEX_LIMIT:
             raise ValueError(f"a fast divisor must be 1 to 2^31 - 1, not {divisor}")
-        # Rounding the reciprocal up errs by under 2^-31 of a quotient step, too little to affect any dividend below
-        # 2^31.
+        # Rounding the reciprocal up errs by under 2^-31 of a quotient step, which no legal dividend can notice.
         shift = 31 + (divisor - 1).bit_length()
         return cls(divisor, Unsigned(-(-(1 << shift) // divisor)), shift)
 

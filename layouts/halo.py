@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from .arithmetic import Index, ceil_div, round_up
+from .arithmetic import Index, ceil_div, is_inside, round_up
 from .dsl import UNBOUNDED, Coordinates, Layout, along, coordinates, cute
 from .fast_divmod import FastDivmod, unravel
 
@@ -96,6 +96,28 @@ class Halo:
     def tap(self, channel: Index, taps: Sequence[Index]) -> tuple[Index, ...]:
         """The im2col view's tap (c, s, r, t) for the halo's (across, down, deep)."""
         return channel, *(count - 1 - tap if self.backward else tap for count, tap in zip(self.taps, taps))
+
+
+class UpsampledView(NamedTuple):
+    """A small image that stands for some channels of a large one. Repeating a pixel is a mode of stride 0:
+
+    (C, (2, W / 2), (2, H / 2), N) : (1, (0, stride_w), (0, stride_h), stride_n)
+    """
+
+    first: Index  # the large image's channel at which it starts
+    channels: Index
+    strides: tuple[Index, ...]  # in elements, from W up
+
+    def holds(self, channel: Index) -> Index:
+        return is_inside((channel - self.first,), (self.channels,))
+
+    def offset(self, scales: Sequence[int], element: tuple[Index, ...]) -> Index:
+        """Where the large image's element (c, w, h, d, n) lies in the small one."""
+        (channel, *pixel), (*steps, sample) = element, self.strides
+        shape = self.channels, *((scale, UNBOUNDED) for scale in scales), UNBOUNDED
+        return cute.make_layout(shape, stride=(1, *((0, step) for step in steps), sample))(
+            (channel - self.first, *pixel)
+        )
 
 
 class HaloView(NamedTuple):

@@ -142,7 +142,7 @@ class Im2colView(NamedTuple):
     columns: Index
     first_filter: Index  # among the weight's flattened taps; only a phase starts past 0
     group_stride: Index  # channels from one group to the next
-    total_channels: Index  # of all groups, and so the first that is out of bounds
+    total_channels: Index  # of all groups; as a coordinate, the first channel that is out of bounds
 
     @classmethod
     def of(cls, walks: Sequence[Walk], images: int, padded_channels: int, groups: int = 1) -> "Im2colView":

@@ -36,7 +36,7 @@ class Patch:
     taps: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    padding: int  # of the innermost axis, modulo a vector, since a box can start only on a whole one
+    padding: int  # of the innermost axis, modulo a vector: TMA can start a box only at a multiple of 16 bytes
     element_bytes: int
 
     @cached_property

@@ -10,36 +10,36 @@ from .fast_divmod import FastDivmod
 class Slots(NamedTuple):
     """Numbers the slots. A slot's index is block + sample, which is unique since both only grow with the row.
 
-    Each phase has its own layer of slots. Statistics over the batch take all the rows as one sample.
+    Each phase has its own slots. Statistics over the batch take all the rows as one sample.
     """
 
-    rows: Index  # of one layer
+    rows: Index  # of one phase
     sample_rows: FastDivmod
     block_rows: FastDivmod
-    layers: Index
-    per_layer: Index
+    phases: Index
+    per_phase: Index
 
     @classmethod
-    def of(cls, rows: int, samples: int, block_rows: int, layers: int = 1) -> "Slots":
+    def of(cls, rows: int, samples: int, block_rows: int, phases: int = 1) -> "Slots":
         extents = FastDivmod.of(max(rows // samples, 1)), FastDivmod.of(block_rows)
-        return cls(rows, *extents, layers if rows else 0, ceil_div(rows, block_rows) + samples - 1)
+        return cls(rows, *extents, phases if rows else 0, ceil_div(rows, block_rows) + samples - 1)
 
     @property
     def used(self) -> int:
         """The slots written, on the host: one per block, and one more per sample that starts inside a block."""
         block, starts = self.block_rows.divisor, max(self.rows // self.sample_rows.divisor - 1, 0)
         aligned = starts // (block // gcd(block, self.sample_rows.divisor))
-        return self.layers * (ceil_div(self.rows, block) + starts - aligned)
+        return self.phases * (ceil_div(self.rows, block) + starts - aligned)
 
     @property
     def most_per_sample(self) -> int:
-        """On the host: the most slots that one sample has, over all layers."""
+        """On the host: the most slots that one sample has, over all phases."""
         rows, block = self.sample_rows.divisor, self.block_rows.divisor
         latest_start = block - gcd(block, rows) if rows < self.rows else 0  # of a sample, within its first block
-        return self.layers * ceil_div(latest_start + rows, block)
+        return self.phases * ceil_div(latest_start + rows, block)
 
-    def slot(self, layer: Index, block: Index, sample: Index) -> Index:
-        return layer * self.per_layer + block + sample
+    def slot(self, phase: Index, block: Index, sample: Index) -> Index:
+        return phase * self.per_phase + block + sample
 
     def samples_of(self, block: Index) -> tuple[Index, Index]:
         """The samples that a block touches, as (first, end). A block past the last row has none."""

@@ -224,6 +224,9 @@ def product(problem, input, weight):
 def fed_input(task, inputs):
     """What the product reads: the input's parts side by side, under the prologue, which rounds."""
     parts, _, _, operands = task.split_inputs(inputs)
+    for position, scales in enumerate(getattr(task.problem, "cat_scales", ())):
+        large = F.interpolate(parts[position], scale_factor=scales)
+        parts[position] = large[..., *map(slice, task.problem.input[2:])]
     whole = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     if getattr(task.problem, "prologue", None) is None:
         return whole

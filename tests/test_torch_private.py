@@ -2,6 +2,9 @@
 
 import io
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,6 +82,17 @@ def test_constant_to_dynamo():
     assert torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)(torch.ones(1)) == untraceable()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_is_exporting(strict):
+    class Asks(nn.Module):
+        def forward(self, x):
+            return x * private.is_exporting()
+
+    x = torch.ones(1)
+    assert torch.export.export(Asks(), (x,), strict=strict).module()(x)
+    assert not torch.compile(Asks(), backend="eager", fullgraph=True)(x)
+
+
 def test_is_erased_and_parameter_names():
     graph = torch.fx.Graph()
     kept, erased = graph.placeholder("kept"), graph.placeholder("erased")
@@ -135,3 +149,25 @@ def test_is_intercepted(context):
 
 def test_is_zero_tensor():
     assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(torch.zeros(2))
+
+
+READ_ONLY_HOST = """
+import os, sys, tempfile
+
+def refuse_to_write(event, args):  # as a read-only file system does. Permission bits do not stop root
+    if event == "os.mkdir" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and args[0] != os.devnull):
+        raise PermissionError(args[0])
+
+os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+sys.addaudithook(refuse_to_write)
+import cute_kernels as ck
+ck.conv2d, ck.convert, ck.load
+ck.load("tests/data/saved_format_1.pt2", "cpu")
+import torch._inductor.compiler_bisector  # torch imports it whenever it decomposes an op
+assert tempfile.tempdir is None
+"""
+
+
+@pytest.mark.slow
+def test_a_read_only_host_can_import_and_load_and_keeps_its_temporary_folder_unset():
+    subprocess.run([sys.executable, "-c", READ_ONLY_HOST], cwd=Path(__file__).parents[1], check=True)

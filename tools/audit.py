@@ -23,12 +23,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from cute_kernels import workloads
 from cute_kernels.architectures import ARCHITECTURES
-from cute_kernels.cli.output import BadInput, Failure, complain, console, counted, describe_task, say, table, writing_to
+from cute_kernels.cli.output import BadInput, complain, console, counted, say, table, writing_to
 from cute_kernels.cli.selection import Group, Jobs, Selection, with_selection
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.registry import Registry, Request, build
 from cute_kernels.sass.listing import Listing, nvdisasm
 from cute_kernels.specs.kernel import KernelSpec
+from cute_kernels.workloads.descriptions import describe_task
+from tools.command import run_command
 from tools.sass.rules import Compiled
 from tools.sass.slowness import Use, largest_uses, pace_of
 
@@ -105,7 +107,7 @@ def _requests_of_models(names: str, selection: Selection, candidates: int) -> It
 
 
 def sample_of(kernels: Iterable[build.Kernel], count: int, seed: int) -> list[build.Kernel]:
-    """The architectures take turns. Each kernel draws its own lot, so a new one leaves most of the sample alone."""
+    """The architectures take turns. A kernel's random rank is its own, so adding one barely changes the sample."""
     by_arch: dict[str, list[build.Kernel]] = {}
     for kernel in sorted(set(kernels), key=lambda kernel: random.Random(f"{seed} {kernel}").random()):
         by_arch.setdefault(kernel.arch, []).append(kernel)
@@ -130,7 +132,7 @@ def _features(spec: KernelSpec) -> set[str]:
 def _build_a_sample(
     registry: Registry, requests: Iterable[Request], count: int, seed: int, jobs: int | None
 ) -> build.Report:
-    """Records no request, since the registry would then claim to serve it."""
+    """Builds a sample of the requests' kernels. It records no request, since the registry could not serve one."""
     kernels, refused = [], {}
     for request in dict.fromkeys(requests):
         try:
@@ -151,15 +153,5 @@ def _examine(registry: Registry, kernel: build.Kernel, use: Use | None) -> tuple
     return [*map(str, figures), *paces], compiled.broken_rules(), pace.complaint if pace else ""
 
 
-def main(arguments: list[str] | None = None) -> None:
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(audit)
-    try:
-        command(arguments)
-    except Failure as failure:
-        complain(f"error: {failure}")
-        sys.exit(failure.status)
-
-
 if __name__ == "__main__":
-    main()
+    run_command(audit)

@@ -6,7 +6,6 @@ python -m tools.bound --op conv --input 128,96,56,56 --weight 96,1,7,7 --padding
 docs/planning.md has the method. Nothing here is a measurement.
 """
 
-import sys
 from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
@@ -15,7 +14,7 @@ from typing import Annotated
 import typer
 
 from cute_kernels import planning
-from cute_kernels.cli.output import BadInput, Failure, complain, console, counted, describe_task, say, table
+from cute_kernels.cli.output import BadInput, Failure, console, counted, say, table
 from cute_kernels.cli.selection import Selection, with_selection
 from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS, MEAN, VARIANCE, Result, apply, operand
 from cute_kernels.errors import UnsupportedProblem
@@ -26,7 +25,9 @@ from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry.build import BuildError
 from cute_kernels.sass.bound import PIPES, Bounds
 from cute_kernels.sass.bound.pipes import WARP
+from cute_kernels.workloads.descriptions import describe_task
 
+from .command import run_command
 from .sass.slowness import elements_of
 
 _OPCODES_SHOWN = 14
@@ -144,15 +145,5 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
-def main(arguments: list[str] | None = None) -> None:
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(bound)
-    try:
-        command(arguments)
-    except Failure as failure:
-        complain(f"error: {failure}")
-        sys.exit(failure.status)
-
-
 if __name__ == "__main__":
-    main()
+    run_command(bound)

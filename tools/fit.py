@@ -15,6 +15,7 @@ from cute_kernels.architectures import DEFAULT_ARCHITECTURE, Gpu
 from cute_kernels.chips import Rates
 from cute_kernels.errors import UnsupportedProblem
 
+from .command import run_command
 from .fitting.rates import fit, halves, ratios
 from .fitting.timings import Timing, read_benchmark, read_table
 from .measuring.results import BadInput
@@ -67,6 +68,4 @@ def report(timings: Sequence[Timing], gpu: Gpu) -> None:
 
 
 if __name__ == "__main__":
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(main)
-    command()
+    run_command(main)

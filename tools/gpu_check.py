@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> int:
     for name, outcome in outcomes.items():
         print(f"{name:10} {outcome:10} {record.row(name).get('detail', '')}")
     print("Results and log:", record.folder, *([] if options.rehearse else record.publish()), sep="\n  ")
-    # A step that has yet to finish may have failures already.
+    # An unfinished step may already have failures, so look at those and not only at the outcomes.
     failures = [row["key"] for row in results["failures"]]
     timed = any(isinstance(step, Timings) for step in steps)
     if any(key.removeprefix("step/") in outcomes if key.startswith("step/") else timed for key in failures):

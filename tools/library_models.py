@@ -14,11 +14,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from cute_kernels import record
 from cute_kernels.models.compile.backend import compile_graph
+from cute_kernels.models.conversion import CHANNELS_LAST
 from cute_kernels.workloads import Workload
 
 from .measuring.networks.unet import UNet3d
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 
 
 class Case(NamedTuple):
@@ -47,7 +46,7 @@ class Case(NamedTuple):
 
 
 def _empty(shape: tuple[int, ...]) -> Tensor:
-    layout = _CHANNELS_LAST.get(len(shape), torch.contiguous_format)
+    layout = CHANNELS_LAST.get(len(shape), torch.contiguous_format)
     return torch.empty(shape, dtype=torch.bfloat16, device="meta", memory_format=layout)
 
 

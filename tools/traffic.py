@@ -15,9 +15,12 @@ from cute_kernels.architectures import Gpu
 from cute_kernels.cli.selection import Jobs
 from cute_kernels.evaluation.charges import Charge, seconds
 from cute_kernels.evaluation.estimation import estimated
+from cute_kernels.evaluation.schedule import on_meta
+from cute_kernels.evaluation.step import Step
 from cute_kernels.registry import Registry
 from cute_kernels.sass.bound import Bounds
 
+from .command import run_command
 from .library_models import CASES, FURTHER_CASES
 
 H100 = Gpu.named("sm_90a")
@@ -68,7 +71,7 @@ def main(
     ratios: dict[str, float] = {}
     bounds = Bounds(Registry.default(), H100)
     for name in models or MODELS:
-        result = estimated(*MODELS[name].empty(), {}, bounds, bound, jobs)
+        result = estimated(Step(*MODELS[name].empty(), {}, on_meta), bounds, bound, jobs)
         if chart and not ratios:
             result.chart(chart)
         ratios[name] = result.speedup
@@ -87,6 +90,4 @@ def main(
 
 
 if __name__ == "__main__":
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(main)
-    command()
+    run_command(main)

@@ -1,15 +1,13 @@
 """The `cute-kernels` command."""
 
-import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from .. import __version__
-from ..registry.sources import SourcesChanged
 from . import check, lookup, maintenance, precompile, tune
-from .output import Failure, complain, say
+from .output import ending_on_failure, say
 
 app = typer.Typer(
     help="Compile convolution and linear kernels ahead of time, and find them by shape.",
@@ -43,11 +41,5 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit."""
-    try:
+    with ending_on_failure():
         app(arguments, prog_name="cute-kernels")
-    except Failure as failure:
-        complain(f"error: {failure}")
-        sys.exit(failure.status)
-    except SourcesChanged as error:
-        complain(f"error: {error}")
-        sys.exit(1)

@@ -20,7 +20,8 @@ from ..registry import Registry, advice, build
 from ..registry.sources import source_digest
 from ..specs.gemm import GemmSpec
 from ..tuning.samples import gpus_to_check, sample_choices
-from .output import BadInput, Failure, complain, counted, describe_task, say
+from ..workloads.descriptions import describe_task
+from .output import BadInput, Failure, complain, counted, say
 from .precompile import build_and_report, report_build
 from .selection import Group, Jobs, Selection, local_gpu, with_selection
 

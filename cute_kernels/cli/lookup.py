@@ -16,7 +16,8 @@ from ..problems.sizes import landmarks, samples
 from ..problems.tasks import Product, Task
 from ..registry import Lookup, Registry, advice
 from ..workloads import Layer
-from .output import complain, console, counted, describe_task, pass_of, say, table
+from ..workloads.descriptions import describe_task, pass_of
+from .output import complain, console, counted, say, table
 from .selection import Group, Selection, with_selection
 
 

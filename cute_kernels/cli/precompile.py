@@ -12,7 +12,8 @@ from ..problems.tasks import Product
 from ..registry import Registry, Request, build
 from ..registry.files import State
 from ..workloads import Layer
-from .output import BadInput, complain, console, counted, describe_task, say, writing_to
+from ..workloads.descriptions import describe_task
+from .output import BadInput, complain, console, counted, say, writing_to
 from .selection import Group, Jobs, Selection, parse_task, with_selection
 
 

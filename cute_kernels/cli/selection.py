@@ -23,8 +23,9 @@ from ..problems.sizes import landmarks
 from ..problems.tasks import Forward, Product, Task
 from ..registry import Registry, Request, advice
 from ..stored import from_json
+from ..workloads.descriptions import describe_task
 from ..workloads.layers import DEFAULT_DTYPE, OPS, Layer, layer_from_json
-from .output import BadInput, complain, describe_task
+from .output import BadInput, complain
 
 RegistryPath = Annotated[
     Path | None,
@@ -95,7 +96,7 @@ class Selection:
         if not self.arch:
             return [local or Gpu.named(DEFAULT_ARCHITECTURE)]
         try:
-            named = dict.fromkeys(Gpu.named(name.strip()) for given in self.arch for name in given.split(","))
+            named = dict.fromkeys(Gpu.named(name) for given in self.arch for name in given.split(","))
         except ValueError as error:
             raise BadInput(f"--arch: {error}") from error
         return [local if local and local.arch == gpu.arch else gpu for gpu in named]

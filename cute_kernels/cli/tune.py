@@ -8,7 +8,8 @@ from ..architectures import Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..problems.tasks import Product, Task
 from ..registry import Registry
-from .output import BadInput, complain, counted, describe_task, say, writing_to
+from ..workloads.descriptions import describe_task
+from .output import BadInput, complain, counted, say, writing_to
 from .precompile import build_and_report
 from .selection import Jobs, Selection, local_gpu, with_selection
 

@@ -46,7 +46,7 @@ def adjoints(seeds: Iterable[tuple[Expr, Expr]]) -> dict[Expr, Expr]:
 
 def _shares(node: Expr, gradient: Expr) -> Iterator[tuple[Expr, Expr, tuple[_Branch, ...]]]:
     if node.op == "div" and node.args[0] == constant(1) and (base := _squared(node.args[1])):
-        yield base, gradient * (node / base * -2), ()  # y**-2, whose slope in the square overflows before its own
+        yield base, gradient * (node / base * -2), ()  # y**-2: going through y * y would overflow too early
         return
     derivative = OPERATIONS[node.op].derivative
     for position, share in enumerate(derivative(apply, gradient, node, *node.args) if derivative else ()):

@@ -12,6 +12,7 @@ Node = Any  # an Expr, whose module imports this one
 Build = Callable[..., Node]  # makes a node from an operation's name and its arguments
 
 NUMBERS = ("constant", "scalar")
+SINES = frozenset({"sin", "cos"})  # the only operations whose code has a branch, which costs registers
 LONGEST_PRODUCT = 16  # a constant whole power up to this is multiplied out
 
 

@@ -1,6 +1,7 @@
 """What each launch is charged: the longest of its bytes' time, its FLOPs' time and, if it is ours, its code's bound."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from ..problems import Problem
 from ..problems.tasks import Forward, InputGradient, WeightGradient
 from ..problems.tensor_type import dense_strides
 from ..sass.bound import Bounds
+from ..torch_private import tree_leaves
 
 # Assumed for an H100: what a copy and a large cuBLAS product sustain, and the gap between two nodes of a CUDA graph.
 # Another chip is taken to reach the same shares of its own peaks.
@@ -97,9 +99,18 @@ def torch_charges(node: Node, nbytes: int, gpu: Gpu) -> Iterator[Charge]:
     elif formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
         flops = int(formula(*args, **kwargs, out_val=example(node)))
         kind = "attention" if "attention" in name else "fprop or matmul"
+        # The bytes are counted here, since Inductor's own count stops at 10^9 elements of a tensor.
+        nbytes = sum(map(_distinct_bytes, tree_leaves(map_arg([*node.all_input_nodes, node], example))))
         yield Charge(gpu, kind, nbytes, flops, arithmetic=_arithmetic(node), what=name)
     else:
         yield Charge(gpu, name or "copy", nbytes)
+
+
+def _distinct_bytes(value: Any) -> int:
+    """Of a tensor, without the repeats of a broadcast."""
+    if not isinstance(value, Tensor):
+        return 0
+    return prod(extent for extent, stride in zip(value.shape, value.stride()) if stride) * value.itemsize
 
 
 def _arithmetic(product: Node) -> Arithmetic:

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, NamedTuple
@@ -17,12 +16,12 @@ from ..models.report import Decision, Report
 from ..ops.support import gpu_for
 from ..torch_private import compile_fx, forgetting_compilations
 from ..tuning.timer import Contender, EventClock, GraphClock, Timer, copy_of
-from ..tuning.torch_equivalent import torch_settings
+from ..tuning.torch_equivalent import cudnn_autotuning, torch_settings
 from .charges import layer_seconds
 from .display import LISTED, Bars, chart, table
 from .step import Model, Step, users_autocast
 
-ERROR_OVER_TORCHS = 2  # rounding errors grow with depth, so the yardstick is torch's own
+ERROR_OVER_TORCHS = 2  # the limit is a multiple of torch's own error, since rounding errors grow with a model's depth
 _FLOAT32_NOISE = 1e-5
 _NO_GPU = "ck.estimate(model, *inputs) needs none"
 
@@ -49,7 +48,7 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """Ours, against float32. It is infinite for a NaN or a wrong shape."""
+        """Our relative error against float32. It is infinite for a NaN or a wrong shape."""
         return self.measurements["cute_kernels"].error
 
     def chart(self, path: str | PathLike[str] | None = None) -> Any:
@@ -107,7 +106,7 @@ def compare(model: Model, /, *inputs: Any, **keywords: Any) -> Comparison:
     """
     if not torch.cuda.is_available():
         raise RuntimeError(f"compare times the model on a GPU, and torch finds none here; {_NO_GPU}")
-    step = Step(model, inputs, keywords, autocast=users_autocast())
+    step = Step(model, inputs, keywords, autocast=users_autocast("cuda"))
     devices = {each.device for each in (*step.module.parameters(), *step.inputs) if each.ndim}
     if len(devices) != 1 or next(iter(devices)).type != "cuda":
         found = " and ".join(sorted(map(str, devices))) or "no device"
@@ -123,7 +122,7 @@ def compared(
 ) -> Comparison:
     """The engine of `compare`. `others` run the same step in further ways."""
     gpu, report, notes = gpu_for(device), Report(), []
-    with forgetting_compilations(), torch.random.fork_rng([device] * (device.type == "cuda")), _cudnn_autotuning():
+    with forgetting_compilations(), torch.random.fork_rng([device] * (device.type == "cuda")), cudnn_autotuning():
         before = _random_state(device)
         expected = _in_float32(step)
         if not torch.equal(before, _random_state(device)):
@@ -174,7 +173,7 @@ def _error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def _owning_its_results(run: Contender, step: Step) -> Contender:
-    """The timer overwrites results, which must not reach an input or a weight that the model returns."""
+    """Copies any result that shares memory with an input or a weight, since the timer overwrites results with NaN."""
     state = {each.untyped_storage().data_ptr() for each in (*step.module.parameters(), *step.module.buffers())}
 
     def owning(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -195,7 +194,7 @@ def _peak_bytes(run: Contender, inputs: Sequence[Tensor], device: torch.device) 
 
 
 def _waits_for_the_gpu(run: Contender, inputs: Sequence[Tensor]) -> bool:
-    """As `.item()` does, for example."""
+    """Whether the step makes the host wait for the GPU, as `.item()` does."""
     copies, earlier = [*map(copy_of, inputs)], torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -212,12 +211,3 @@ def _waits_for_the_gpu(run: Contender, inputs: Sequence[Tensor]) -> bool:
 
 def _random_state(device: torch.device) -> Tensor:
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
-
-
-@contextmanager
-def _cudnn_autotuning() -> Iterator[None]:
-    earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = earlier

@@ -1,7 +1,7 @@
 """`estimate`: what a model would cost under Inductor and under our backend, counted with no GPU."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..architectures import DEFAULT_ARCHITECTURE, Gpu
+from ..models.meta_device import check_autocast
 from ..models.report import Report
 from ..registry import Registry
 from ..sass.bound import Bounds
@@ -84,27 +85,31 @@ class Estimate:
             yield *_totals(charges), what
 
 
-def estimate(model: Model, /, *inputs: Any, arch: str = DEFAULT_ARCHITECTURE, **keywords: Any) -> Estimate:
+def estimate(
+    model: Model,
+    /,
+    *inputs: Any,
+    arch: str = DEFAULT_ARCHITECTURE,
+    autocast: torch.dtype | None = None,
+    **keywords: Any,
+) -> Estimate:
     """Prints and returns an estimate of `model(*inputs, **keywords)` under Inductor and under our backend.
 
     It needs no GPU and reads no values, so the model and the inputs may be on any device, meta included. They are left
     as they were. A model in training mode is counted through its backward pass.
+
+    With `autocast`, the model runs as under `torch.autocast("cuda", autocast)`. The default is the type of the caller's
+    own autocast block, where the CPU's stands for CUDA's.
     """
-    result = estimated(model, inputs, keywords, Bounds(Registry.default(), Gpu.named(arch)))
+    check_autocast(autocast)
+    autocast = autocast or users_autocast("cuda") or users_autocast("cpu")
+    result = estimated(Step(model, inputs, keywords, on_meta, autocast), Bounds(Registry.default(), Gpu.named(arch)))
     print(result)
     return result
 
 
-def estimated(
-    model: Model,
-    inputs: Sequence[Any],
-    keywords: Mapping[str, Any],
-    bounds: Bounds,
-    charge_bounds: bool = True,
-    jobs: int | None = None,
-) -> Estimate:
-    """The engine of `estimate`. Several models may share `bounds`, which names the GPU."""
-    step = Step(model, inputs, keywords, on_meta, _intended_autocast())
+def estimated(step: Step, bounds: Bounds, charge_bounds: bool = True, jobs: int | None = None) -> Estimate:
+    """The engine of `estimate`, for a step on the meta device. Several may share `bounds`, which names the GPU."""
     found = schedules_of(step, bounds.gpu)
     if not found.graphs:
         raise ValueError(f"torch.compile finds no graph in {type(step.module).__name__}, so there is nothing to count")
@@ -113,7 +118,7 @@ def estimated(
     if not charge_bounds:
         why = ""
     elif not bounds.can_read(launch for charge in found.ours for launch in charge.planned):
-        why = ", since no compiler is at hand"
+        why = ", since compilation is off or the compiler is missing"
     else:
         try:
             found.ours = bounded(found.ours, bounds, jobs)
@@ -124,17 +129,6 @@ def estimated(
     if eager := sum(each.launches for each in found.ours if each.eager):
         notes.append(f"The model has graph breaks. Each side is charged for {eager} launches outside the graphs.")
     return Estimate(str(step), bounds.gpu, found.inductor, found.ours, found.report, tuple(notes))
-
-
-def _intended_autocast() -> torch.dtype | None:
-    """The CPU's autocast stands for CUDA's. With no GPU a CUDA block turns itself off, but still sets its type."""
-    if dtype := users_autocast():
-        return dtype
-    if torch.is_autocast_enabled("cpu"):
-        return torch.get_autocast_dtype("cpu")
-    torch.autocast_increment_nesting()
-    is_in_a_block = torch.autocast_decrement_nesting() > 0
-    return torch.get_autocast_dtype("cuda") if is_in_a_block and not torch.cuda.is_available() else None
 
 
 def _totals(charges: Sequence[Charge]) -> tuple[str, str, str]:

@@ -33,7 +33,7 @@ class Step:
         model = uncompiled(model)
         module = getattr(model, "__self__", model)
         if not isinstance(module, nn.Module):
-            raise TypeError(f"the model must be an nn.Module or a method of one, not a {type(model).__name__}")
+            raise TypeError(f"the model must be an nn.Module or a method of one, not {type(model).__name__}")
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise ValueError("the model has lazy parameters with no shape yet; run it once first")
         memo = {id(each): nn.Parameter(convert(each.detach()), each.requires_grad) for each in module.parameters()}
@@ -60,13 +60,13 @@ class Step:
         There is no optimiser: its work is the same for all, and it would give each run other weights.
         """
         forward = torch.compile(self.model, backend=backend, dynamic=False, **_ISOLATED) if backend else self.model
-        seeds: list[Tensor] = []  # the results' gradients, made once so that making them is not timed
+        incoming: list[Tensor] = []  # the results' gradients, made once so that making them is not timed
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
             args, kwargs = self.arguments(inputs)
             with torch.set_grad_enabled(self.training), _autocast(self.autocast):
                 results = _floating_tensors(forward(*args, **kwargs))
-            gradients = self._gradients(results, inputs, seeds) if self.training else []
+            gradients = self._gradients(results, inputs, incoming) if self.training else []
             return [*(each.detach() for each in results), *gradients]
 
         return run
@@ -77,14 +77,14 @@ class Step:
         leaves = [next(given) if isinstance(each, Tensor) else each for each in self._leaves]
         return tree_unflatten(leaves, self._structure)
 
-    def _gradients(self, results: list[Tensor], inputs: Sequence[Tensor], seeds: list[Tensor]) -> list[Tensor]:
+    def _gradients(self, results: list[Tensor], inputs: Sequence[Tensor], incoming: list[Tensor]) -> list[Tensor]:
         roots = [each for each in results if each.requires_grad]
         if not roots:
             raise ValueError("the model is in training mode, but returns no tensor with a gradient; call its eval()")
         roots = [each for each in roots if not each.ndim] or roots  # a scalar is the model's own loss
-        seeds[:] = seeds or map(_seed, roots)
+        incoming[:] = incoming or map(_incoming_gradient, roots)
         with _autocast(None):
-            torch.autograd.backward(roots, seeds)
+            torch.autograd.backward(roots, incoming)
         # The gradients of biases and norms are computed but not returned: some nearly cancel, and are mostly rounding.
         weights = [each for each in self.module.parameters() if each.requires_grad and each.ndim > 1]
         gradients = [_zeros(each) if each.grad is None else each.grad for each in weights]
@@ -93,17 +93,17 @@ class Step:
         return gradients
 
 
-def users_autocast() -> torch.dtype | None:
-    """The type of the CUDA autocast block that the caller is in, if any."""
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+def users_autocast(device_type: str) -> torch.dtype | None:
+    """The type of the caller's autocast block for this kind of device, if it is enabled."""
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 def _autocast(dtype: torch.dtype | None) -> torch.autocast:
-    """Autocast without its cache, with which only the first of many steps would pay for the weights' casts."""
+    """Autocast with its cache off, so that every timed step pays for casting the weights, and not only the first."""
     return torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _seed(result: Tensor) -> Tensor:
+def _incoming_gradient(result: Tensor) -> Tensor:
     """The same random gradient on every call and in every type."""
     if result.is_meta:
         return torch.empty_like(result)
@@ -114,12 +114,12 @@ def _seed(result: Tensor) -> Tensor:
 
 
 def _zeros(weight: Tensor) -> Tensor:
-    """For a weight that is not used. A compiled graph may give it a gradient of zeros, where eager mode gives none."""
+    """The gradient of an unused weight. Eager mode gives none, but a compiled graph may give zeros."""
     return torch.empty_like(weight) if weight.is_meta else torch.zeros_like(weight)
 
 
 def _floating_tensors(returned: Any) -> list[Tensor]:
-    """Also those that a plain object holds, such as the distribution that a VAE's encoder returns."""
+    """The floating-point tensors in a result, even inside a plain object such as a VAE encoder's distribution."""
     leaves = (each if isinstance(each, Tensor) else getattr(each, "__dict__", None) for each in tree_leaves(returned))
     return [each for each in tree_leaves(list(leaves)) if isinstance(each, Tensor) and each.is_floating_point()]
 

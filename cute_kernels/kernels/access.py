@@ -91,6 +91,16 @@ def store(pointer: Any, nbytes: int, words: Words, wanted: Any) -> None:
     inline(f"@$1 st.{space}.{kind} [$0], {registers};", f"{constraint},b" + ",r" * len(words), inputs, [], True)
 
 
+def start_copy(address: Int32, source: Any, present: Any, wanted: Any) -> None:
+    """If `wanted`, starts to copy 16 bytes to shared memory: the source's if `present`, and else zeros."""
+    inputs = [address, Int64(source.toint()), Int32(present) * VECTOR_BYTES, Boolean(wanted)]
+    inline(f"@$3 cp.async.ca.shared.global [$0], [$1], {VECTOR_BYTES}, $2;", "r,l,r,b", inputs, [], True)
+
+
+def wait_for_copies() -> None:
+    inline("cp.async.wait_all;", "", [], [], True)
+
+
 def pack(elements: Words, size: int) -> Words:
     """Packs elements of `size` bytes, given one to a word, into full words."""
     if size == 4:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cutlass import Boolean, Int32
 from cutlass._mlir.dialects import llvm
 
 
@@ -21,6 +22,15 @@ def inline(text: str, constraints: str, inputs: Sequence[Any], results: Sequence
     if len(types) == 1:
         return [results[0](output)]
     return [result(llvm.extractvalue(result.mlir_type, output, [index])) for index, result in enumerate(results)]
+
+
+def has_bit(mask: Any, bit: int, volatile: bool = True) -> Boolean:
+    """Tests a bit, in the one form that lets ptxas combine several tests into a single R2P instruction.
+
+    A volatile test is not moved out of its loop, where its result would occupy one of the few predicate registers.
+    """
+    text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.u32 $0, bit, 0; }}"
+    return inline(text, "=b,r", [Int32(mask)], [Boolean], volatile)[0]
 
 
 @dataclass(frozen=True)

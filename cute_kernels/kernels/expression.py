@@ -1,10 +1,11 @@
-"""Epilogue expressions as branch-free instructions.
+"""Epilogue expressions as instructions. Only the sine and the cosine have a branch.
 
 The special-function unit's results are good to about 2^-22, but only in absolute terms for the logarithm and the sine,
 and subtracting from them cancels. Polynomials take over wherever that would show in a 16-bit result.
 
 `cute.math` serves worse. Its exact functions take 1.5 to 7 times the instructions (`erf` alone ties), and `sin`, `pow`
-and `sqrt` branch. Its fast `log`, `erf` and `sqrt` lose small arguments whole. A tanh GELU traces 7 times as slowly.
+and `sqrt` branch for each element. Its fast `log`, `erf` and `sqrt` lose all accuracy for small arguments.
+A tanh GELU traces 7 times as slowly.
 """
 
 import math
@@ -16,10 +17,10 @@ from typing import Any
 
 from cutlass import Float32
 
-from ..epilogue import Epilogue, Expr
-from ..epilogue.operations import LONGEST_PRODUCT
+from ..epilogue import Epilogue, Expr, operand
+from ..epilogue.operations import LONGEST_PRODUCT, SINES
 from .assembly import Block, Register, inline, polynomial
-from .sine import sine
+from .sine import sines
 
 _LOG2_E = math.log2(math.e)
 _NEAR_ZERO = 0.125  # below this a short Taylor series is as good as float32, and above it cancelling costs three bits
@@ -32,10 +33,29 @@ _LOG2_NORMAL_TAIL = (
 )
 
 
-def evaluate(
-    expressions: Epilogue, accumulator: Any, operands: Sequence[Any], gate: Any = None, scalars: Sequence[Any] = ()
+def evaluate_runs(
+    expressions: Epilogue,
+    accumulators: Sequence[Any],
+    operands: Sequence[Sequence[Any] | None],
+    gates: Sequence[Any] | None = None,
+    scalars: Sequence[Any] = (),
 ) -> list:
-    """The value of each expression, from Float32 values. An input that no expression reads may be None."""
+    """A run of Float32 values for each expression, from a run of accumulators, of gates and of each operand.
+
+    An input that no expression reads may be None.
+    """
+    sine = next((node for expr in expressions for node in expr.nodes() if node.op in SINES), None)
+    if sine is not None:  # its branch serves several elements, so it runs first and becomes one more operand
+        (arguments,) = evaluate_runs(sine.args, accumulators, operands, gates, scalars)
+        rest = tuple(expr.substitute({sine: operand(len(operands))}) for expr in expressions)
+        return evaluate_runs(rest, accumulators, [*operands, sines(arguments, sine.op == "cos")], gates, scalars)
+    elements = zip(accumulators, *(repeat(None) if run is None else run for run in (gates, *operands)))
+    return list(zip(*(_evaluate(expressions, total, values, gate, scalars) for total, gate, *values in elements)))
+
+
+def _evaluate(
+    expressions: Epilogue, accumulator: Any, operands: Sequence[Any], gate: Any, scalars: Sequence[Any]
+) -> list:
     inputs = {"accumulator": (accumulator,), "gate": (gate,), "operand": operands, "scalar": scalars}
 
     def value_of(leaf: Expr) -> Any:
@@ -46,18 +66,6 @@ def evaluate(
     text, leaves = _assemble(expressions)
     constraints = ",".join(["=f"] * len(expressions) + ["f"] * len(leaves))
     return inline(text, constraints, [value_of(leaf) for leaf in leaves], [Float32] * len(expressions))
-
-
-def evaluate_runs(
-    expressions: Epilogue,
-    accumulators: Sequence[Any],
-    operands: Sequence[Sequence[Any]],
-    gates: Sequence[Any] | None = None,
-    scalars: Sequence[Any] = (),
-) -> list:
-    """A run of values for each expression, from a run of accumulators, of gates and of each operand."""
-    elements = zip(accumulators, repeat(None) if gates is None else gates, *operands)
-    return list(zip(*(evaluate(expressions, total, values, gate, scalars) for total, gate, *values in elements)))
 
 
 def _is_input(expr: Expr) -> bool:
@@ -78,8 +86,6 @@ def _assemble(expressions: Epilogue) -> tuple[str, tuple[Expr, ...]]:
             leaves.append(expr)
         elif expr.op == "constant":
             values[expr] = block.constant(expr.value)
-        elif expr.op in ("sin", "cos"):
-            values[expr] = sine(visit(expr.args[0]), cosine=expr.op == "cos", is_exact=_is_input(expr.args[0]))
         else:
             values[expr] = _OPERATIONS[expr.op](*map(visit, expr.args))
         return values[expr]

@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32
 
 from ..epilogue import MEAN, SUM, VARIANCE, Expr, operand
 from .assembly import inline
-from .expression import evaluate
+from .expression import evaluate_runs
 
 Table = Sequence[Sequence[Any]]  # lines of values. A line counts if it is `live`: a predicate, or True
 
@@ -90,8 +90,8 @@ def first_planes(centred: Sequence[bool]) -> list[int]:
 
 
 def finished(
-    finish: Expr, statistics: Sequence[Any], value: Any, operands: Sequence[Any], scalars: Sequence[Any]
-) -> Any:
-    """Evaluates a reduced result, given its sum, mean and variance."""
+    finish: Expr, statistics: Sequence[Sequence[Any]], values: Sequence[Any], operands: Sequence[Any], scalars: Sequence
+) -> list:
+    """Evaluates a reduced result for a run of values, given the sum, mean and variance of each."""
     leaves = {leaf: operand(len(operands) + position) for position, leaf in enumerate((SUM, MEAN, VARIANCE))}
-    return evaluate((finish.substitute(leaves),), value, [*operands, *statistics], scalars=scalars)[0]
+    return list(evaluate_runs((finish.substitute(leaves),), values, [*operands, *zip(*statistics)], scalars=scalars)[0])

@@ -89,7 +89,7 @@ class Reducer:
     thread: Index  # within it
 
     def reduce(
-        self, rows: list[Row], channel_of: Any, layer: Index, block: Index, buffer: Int32, may_span: bool = True
+        self, rows: list[Row], channel_of: Any, phase: Index, block: Index, buffer: Int32, may_span: bool = True
     ) -> Int32:
         """Reduces the rows into their slots. Returns which of the two scratch buffers to use next.
 
@@ -100,7 +100,7 @@ class Reducer:
 
         def reduce_sample(sample: Index, buffer: Int32) -> Int32:
             live = [row.live & slots.holds(sample, row.index) if may_span else row.live for row in rows]
-            self._reduce_rows(rows, live, channel_of, slots.slot(layer, block, sample), buffer)
+            self._reduce_rows(rows, live, channel_of, slots.slot(phase, block, sample), buffer)
             return buffer ^ 1
 
         return each_sample(slots, block, reduce_sample, buffer, may_span)
@@ -140,7 +140,7 @@ class Reducer:
         return Moments(count, found)
 
     def _over_quads(self, values: list) -> Any:
-        """Sums over the quads, leaving each lane its `_column`. Halving at each step takes 7 shuffles for 8, not 24."""
+        """Sums over the quads, leaving each lane its `_column`. Each exchange halves the columns that a lane keeps."""
         for bit in _ROW_LANES:
             half, upper = len(values) // 2, (self.thread & bit) != 0
             kept = sent = values

@@ -18,7 +18,7 @@ from .report import Report
 Model = TypeVar("Model", bound=nn.Module)
 
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's rank
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's rank
 
 ConvertedLayer = FormerOverrides  # models pickled in format 2 look for it here
 
@@ -47,6 +47,8 @@ def convert(
 
 def revert(model: Model) -> Model:
     """Gives the model's layers back to torch, in place, and returns the model. Weights stay as they are."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, such as a pipeline's vae or unet, not {type(model).__name__}")
     for module in model.modules():
         if overrides := Overrides.of(module):
             overrides.remove()
@@ -54,6 +56,6 @@ def revert(model: Model) -> Model:
 
 
 def _to_channels_last(tensor: Tensor) -> Tensor:
-    if nn.parameter.is_lazy(tensor) or tensor.ndim not in _CHANNELS_LAST:
+    if nn.parameter.is_lazy(tensor) or tensor.ndim not in CHANNELS_LAST:
         return tensor
-    return tensor.to(memory_format=_CHANNELS_LAST[tensor.ndim])
+    return tensor.to(memory_format=CHANNELS_LAST[tensor.ndim])

@@ -10,9 +10,9 @@ from .. import planning
 from ..errors import UnsupportedProblem
 from ..ops.observers import is_observed
 from ..ops.support import gpu_for
-from ..planning.libraries import ProductTask, Role
+from ..planning.libraries import Role
 from ..problems import ConvProblem, Problem
-from ..problems.tasks import Forward, InputGradient, WeightGradient
+from ..problems.tasks import Forward, InputGradient, ProductTask, WeightGradient
 from ..registry import Registry
 from .layers import TorchCall
 

@@ -12,13 +12,12 @@ from ..errors import UnsupportedProblem
 from ..ops.support import gpu_for, refusal
 from ..ops.tracing.torch_operations import FLOATS
 from ..problems import ConvProblem, LinearProblem, Problem
-from ..problems.tasks import Forward
+from ..problems.tasks import Forward, ProductTask
 from ..problems.tensor_type import DTYPE_BYTES
 from ..registry import Registry
 from ..runtime.binding import dtype_name
 from ..torch_private import has_storage, is_any_autocast_enabled, is_in_forward_mode, is_in_transform
 from ..tuning.on_demand import known_fault, tune_once
-from ..tuning.torch_equivalent import ProductTask
 from .meta_device import is_recording_on_cpu
 from .strides import gives_channels_last
 
@@ -132,5 +131,5 @@ def slower_than_torch(layer: Problem | ProductTask, device: torch.device, tune: 
 
 
 def objection(problem: Problem, device: torch.device, tune: bool = False) -> str | None:
-    """Why the problem should stay on torch, if it should."""
+    """Why the problem should stay on torch, or None: the kernels cannot run it, or tuning found torch faster."""
     return refusal(problem, device) or slower_than_torch(problem, device, tune)

@@ -21,6 +21,7 @@ from ..torch_private import (
     choosing_convolution_layouts,
     decomposition_table,
     including_dispatch_key,
+    is_any_autocast_enabled,
     ops_with_dispatch_key,
     parameter_names,
     scoped_library,
@@ -61,6 +62,22 @@ def meta_as_cuda() -> Iterator[None]:
             yield
         finally:
             _open_blocks -= 1
+
+
+def check_autocast(dtype: torch.dtype | None) -> None:
+    """Checks the `autocast` argument of `record` or `estimate`. Without one, the caller's own block must be readable.
+
+    With no GPU, torch turns a CUDA autocast block off, which leaves it exactly like one with `enabled=False`.
+    """
+    if dtype not in (None, torch.bfloat16, torch.float16):
+        raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {dtype!r}")
+    torch.autocast_increment_nesting()
+    is_in_a_block = torch.autocast_decrement_nesting() > 0
+    if is_in_a_block and not (dtype or _open_blocks or is_any_autocast_enabled() or torch.cuda.is_available()):
+        raise ValueError(
+            "with no GPU torch turns CUDA autocast off, so there is no telling whether the enclosing autocast block is "
+            "meant to be on. Make this call outside it, and for mixed precision pass autocast=torch.bfloat16 or float16"
+        )
 
 
 def is_recording_on_cpu(device: torch.device) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from ..torch_private import REPLICATE, constant_to_dynamo, never_a_graph
+from ..torch_private import REPLICATE, constant_to_dynamo, is_exporting, never_a_graph
 from .redirection import Redirection, Settings
 
 
@@ -137,7 +137,7 @@ def _break_cycle(reference: "weakref.ref[Overrides]", _: object) -> None:
 
 @constant_to_dynamo
 def _warn_if_exporting() -> None:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         warnings.warn(
             "torch.export records a converted model's layers as torch's own; "
             "pass the program to cute_kernels.fuse to run it on these kernels",

@@ -17,7 +17,7 @@ from ..problems import Problem
 from ..torch_private import never_a_graph
 from ..workloads import Layer, Workload
 from .layers import FUNCTION_NAMES, TorchCall, are_plain
-from .meta_device import meta_as_cuda
+from .meta_device import check_autocast, meta_as_cuda
 from .strides import as_on_cuda
 
 _recordings: list[list[Gpu]] = []  # for each open block, the GPUs that it records for
@@ -34,9 +34,15 @@ def record(*, autocast: torch.dtype | None = None, arch: str | None = None) -> I
     With `autocast`, the block runs as it would under `torch.autocast("cuda", autocast)`. What a compiled model fuses
     depends on the GPU, so on the meta device it is recorded for every architecture, or only for `arch`.
     """
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}")
-    first, *others = dict.fromkeys(map(Gpu.named, [DEFAULT_ARCHITECTURE, *ARCHITECTURES] if arch is None else [arch]))
+    check_autocast(autocast)
+    gpus = map(Gpu.named, [DEFAULT_ARCHITECTURE, *ARCHITECTURES] if arch is None else [arch])
+    with recording_for(*dict.fromkeys(gpus), autocast=autocast) as workload:
+        yield workload
+
+
+@contextmanager
+def recording_for(first: Gpu, *others: Gpu, autocast: torch.dtype | None = None) -> Iterator[Workload]:
+    """The engine of `record`. The workload's layers are the first GPU's, and its variants the others'."""
     workload = Workload(source=f"cute_kernels.record, torch {torch.__version__}")
     lists = {first: workload.layers} | {gpu: workload.variants.setdefault(gpu.arch.name, []) for gpu in others}
     places: dict[tuple[Gpu, Problem], int] = {}

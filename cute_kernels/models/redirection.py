@@ -77,7 +77,7 @@ def _decide(call: TorchCall, device: torch.device, passes: Passes, tune: bool, w
 
 def _run(call: TorchCall, problem: Problem) -> Tensor:
     if is_recording_on_cpu(call.input.device):
-        return _rehearse(call, problem)
+        return _run_on_torch(call, problem)
     if not isinstance(problem, ConvProblem):
         return functions.linear(*call.tensors)
     # The public functions would choose the result's layout by their own rule. Here it has to be torch's.
@@ -91,7 +91,7 @@ def _run(call: TorchCall, problem: Problem) -> Tensor:
     return result if batch is input else result.squeeze(0)
 
 
-def _rehearse(call: TorchCall, problem: Problem) -> Tensor:
+def _run_on_torch(call: TorchCall, problem: Problem) -> Tensor:
     """For a recording on the CPU: torch's values, in the layout that the kernels would give."""
     observers.report(problem)
     operator = getattr(torch.ops.aten, call.name)  # the recording would count torch's function a second time

@@ -47,7 +47,7 @@ class Decision(NamedTuple):
 
 
 class Fate(Decision):
-    """A decision as formats 1 and 2 pickled it, with its cost in an attribute."""
+    """The class that formats 1 and 2 pickled in place of `Decision`. It keeps its cost in an attribute."""
 
 
 class Report:

@@ -71,10 +71,11 @@ def forward_problem(call: Call) -> Problem:
 
 
 def whole_shape(input: Tensor, feed: Feed | None) -> tuple[Any, ...]:
-    """The input's shape, including any channels that the feed appends."""
+    """The input's shape, including any channels that the feed appends, and after any upsampling."""
     if feed is None or feed.appended is None:
         return tuple(input.shape)
-    return (input.shape[0], input.shape[1] + feed.appended.shape[1], *input.shape[2:])
+    larger = max(input.shape[2:], feed.appended.shape[2:], key=_example)
+    return (input.shape[0], input.shape[1] + feed.appended.shape[1], *larger)
 
 
 def _fed(input: Tensor, feed: Feed) -> tuple[Sequence[int], dict[str, Any]]:
@@ -85,11 +86,18 @@ def _fed(input: Tensor, feed: Feed) -> tuple[Sequence[int], dict[str, Any]]:
         trees = decode_epilogue(feed.prologue)
         fields["prologue"] = trees[0] if len(trees) == 1 else trees
     if feed.appended is not None:
-        first, rest = _example(input.shape), _example(feed.appended.shape)
-        if min(len(first), len(rest)) < 3 or (first[0], first[2:]) != (rest[0], rest[2:]) or 0 in (first[1], rest[1]):
-            raise InvalidProblem(f"appended of shape {list(rest)} does not add channels to an input of {list(first)}")
-        fields["cat_at"] = first[1]
+        fields |= _joining(_example(input.shape), _example(feed.appended.shape))
     return whole_shape(input, feed), fields
+
+
+def _joining(first: tuple[int, ...], second: tuple[int, ...]) -> dict[str, Any]:
+    """The problem's fields for an input in two tensors, one of which may be half as long along some axes."""
+    small, large = sorted((first[2:], second[2:]))
+    is_halved = len(small) == len(large) > 0 and all(whole in (part, 2 * part) for part, whole in zip(small, large))
+    if not is_halved or first[0] != second[0] or 0 in (first[1], second[1]):
+        raise InvalidProblem(f"appended of shape {list(second)} does not add channels to an input of {list(first)}")
+    scales = tuple(tuple(1 + (own != whole) for own, whole in zip(each[2:], large)) for each in (first, second))
+    return {"cat_at": first[1], "cat_scales": scales if small != large else ()}
 
 
 def check_results(task: Task, results: Sequence[Tensor]) -> None:

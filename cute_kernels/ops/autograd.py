@@ -12,8 +12,9 @@ from ..epilogue.results import expressions_of, has_gradient
 from ..epilogue.text import decode_epilogue, encode_epilogue, split_numbers
 from ..errors import KernelNotFound, UnsupportedProblem
 from ..problems import Problem
-from ..problems.gradients import Formula, formulas, need_no_gradient, needs_preactivation, with_rank
+from ..problems.gradients import Formula, formulas, need_no_gradient, needs_preactivation
 from ..problems.tasks import Forward
+from ..problems.tensor_type import with_rank
 from ..runtime.binding import dtype_name
 from ..torch_private import BelowAutograd, is_in_forward_mode
 from . import launching
@@ -285,7 +286,7 @@ def _sum_backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _register = partial(torch.library.register_autograd, lib=LIBRARY)
-# Not `register_autograd`, which cannot ask the forward pass for one more result.
+# The forward ops get their own autograd kernels, since `register_autograd` cannot also ask for the pre-activation.
 for _op in (*FORWARD, *FORWARD_UNCAPTURED):
     LIBRARY.impl(_op, partial(_forward_kernel, Call.of_op), "Autograd")
 for _op in (FED, FED_UNCAPTURED):

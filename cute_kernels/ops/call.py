@@ -39,7 +39,7 @@ def options_of(arguments: Sequence[Any]) -> Options:
 class Feed(NamedTuple):
     """Work fused in front of a convolution: a concatenation along the channels, a prologue, or both."""
 
-    appended: Tensor | None  # more channels, after the input's
+    appended: Tensor | None  # more channels, after the input's. Where one of the two is half as long, it is upsampled
     prologue: str | None  # an epilogue's text, with one expression
     operands: Sequence[Tensor]
 

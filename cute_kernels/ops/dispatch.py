@@ -4,7 +4,7 @@ import torch
 from torch.nn import Parameter
 
 from ..errors import UnsupportedProblem
-from ..torch_private import is_intercepted, is_zero_tensor
+from ..torch_private import is_exporting, is_intercepted, is_zero_tensor
 from . import launching
 from .autograd import differentiable
 from .call import Call, ConvOptions
@@ -37,7 +37,7 @@ def _check_precision(call: Call) -> None:
 
     Meta tensors and export are exempt, since they compute nothing.
     """
-    if call.input.is_meta or torch.compiler.is_exporting():
+    if call.input.is_meta or is_exporting():
         return
     if reason := float32_refusal(isinstance(call.options, ConvOptions)):
         raise UnsupportedProblem(reason)

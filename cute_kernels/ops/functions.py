@@ -18,6 +18,7 @@ from ..tuning.torch_equivalent import TORCH_ACTIVATIONS
 from .arguments import is_channels_last
 from .call import Call, ConvOptions, LinearOptions
 from .dispatch import run
+from .tracing.torch_operations import FLOATS
 from .tracing.tracer import trace_epilogue
 
 EpilogueArgument = Callable[..., Any] | Epilogue
@@ -25,8 +26,6 @@ PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Result = Any  # a tensor, or a pair of them from an epilogue that returns two
 _Geometry = tuple[Sequence[int], Sequence[int] | None, Sequence[int], Sequence[int], int, bool]
-
-_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def conv1d(
@@ -281,7 +280,7 @@ def _checked(
     if not torch.is_autocast_enabled(device):
         return *tensors, False
     dtype = torch.get_autocast_dtype(device)
-    return *[each.to(dtype) if each is not None and each.dtype in _AUTOCAST else each for each in tensors], True
+    return *[each.to(dtype) if each is not None and each.dtype in FLOATS else each for each in tensors], True
 
 
 def _geometry(

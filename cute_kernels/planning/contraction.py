@@ -34,6 +34,17 @@ class Feed(NamedTuple):
     parts: tuple[Region, ...]
     prologue: Expr | None
     operands: tuple[Region, ...]  # (1 or batch, channels)
+    scales: tuple[tuple[int, ...], ...]  # by which each part is upsampled along each axis
+
+    @property
+    def firsts(self) -> tuple[int, ...]:
+        """Each part's first channel."""
+        return (0, self.parts[0].shape[-1])[: len(self.parts)]
+
+    @property
+    def upsampled(self) -> int | None:
+        """The position of the part that is upsampled, if one is."""
+        return next((position for position, scales in enumerate(self.scales) if max(scales) > 1), None)
 
 
 @dataclass(frozen=True)
@@ -129,8 +140,9 @@ def contraction_of(task: Product, inputs: Sequence[Region], outputs: Sequence[Re
     feed = None
     if isinstance(task, Forward) and isinstance(problem, ConvProblem) and problem.is_fed:
         parts, weight, fused, factors = task.split_inputs(inputs)
-        feed = Feed(tuple(map(channels_last, parts)), problem.prologue, tuple(factors))
-        inputs, first = [parts[0], weight, *fused], _unstored(first.dtype, (*first.shape[:-1], problem.input[1]))
+        feed = Feed(tuple(map(channels_last, parts)), problem.prologue, tuple(factors), problem.part_scales)
+        batch, channels, *extents = problem.input
+        inputs, first = [parts[0], weight, *fused], _unstored(first.dtype, (batch, *extents, channels))
     results = tuple(map(channels_last, outputs))
     if isinstance(task, WeightGradient):
         image, features = (first, second) if transposed else (second, first)

@@ -10,7 +10,7 @@ from ..epilogue import ACCUMULATOR, Result, operand
 from ..layouts.arithmetic import ceil_div
 from ..layouts.linear import VECTOR_BYTES
 from ..problems import ConvProblem, LinearProblem, Problem
-from ..problems.tasks import Forward, InputGradient, WeightGradient
+from ..problems.tasks import Forward, InputGradient, ProductTask, WeightGradient
 from ..problems.tensor_type import DTYPE_BYTES
 from .gemm.by_sample import BY_SAMPLE
 from .gemm.cost import pass_seconds, transfer_seconds
@@ -22,7 +22,6 @@ NARROW_CHANNELS = 128  # a layer with at most this many channels, in or out, fil
 NARROW_SLOWDOWN = 1.5  # cuDNN's time over ours on a narrow filter: about the least that its timings show
 
 Role = Literal["input", "weight", "product"]  # one of a problem's tensors, or its gradient
-ProductTask = Forward | InputGradient | WeightGradient
 _COMPUTED: dict[type, Role] = {Forward: "product", InputGradient: "input", WeightGradient: "weight"}
 
 
@@ -35,7 +34,7 @@ def compare_with_torch(task: ProductTask, gpu: Gpu, strided: Set[Role] = frozens
     """Our time and torch's, or None for an unmodelled route. `strided` are tensors whose channels are not innermost."""
     seconds, choice = rank(task, gpu).best
     if choice.kernel is None:
-        return None
+        return _compare_ragged_depthwise(task, gpu) if choice.route == "depthwise" else None
     problem, ours = task.problem, seconds + _staging_seconds(task, strided, gpu)
     if isinstance(problem, ConvProblem) and not problem.channels_last:  # its plan's time has our copies already
         product = replace(task, problem=replace(problem, memory_format="channels_last"))
@@ -46,6 +45,18 @@ def compare_with_torch(task: ProductTask, gpu: Gpu, strided: Set[Role] = frozens
             ours += pass_seconds(moved, gpu) if choice.route == BY_SAMPLE else -transfer_seconds(moved, gpu) * is_staged
     copies = _copy_seconds(problem, _copied_by_library(task, strided), gpu)
     return Comparison(ours, _product_seconds(task, seconds, gpu) + copies + _unfused_seconds(task, gpu))
+
+
+def _compare_ragged_depthwise(task: ProductTask, gpu: Gpu) -> Comparison | None:
+    """Our depthwise kernels copy every tensor whose channels are not whole vectors. Torch's read them where they lie.
+
+    The kernels themselves are not modelled, so each side's counts as one pass over its tensors.
+    """
+    if _is_aligned(task.problem.input[1], task.problem):
+        return None
+    kernel = pass_seconds(sum(_bytes_of(task.problem, role) for role in _COMPUTED.values()), gpu)
+    copies = sum(pass_seconds(2 * tensor.nbytes, gpu) for tensor in (*task.inputs, *task.outputs))
+    return Comparison(kernel + copies, kernel + _unfused_seconds(task, gpu))
 
 
 def _staging_seconds(task: ProductTask, strided: Set[Role], gpu: Gpu) -> float:

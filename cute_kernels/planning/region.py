@@ -62,6 +62,11 @@ class Region(NamedTuple):
         shape[axis] = length
         return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis])
 
+    def every(self, axis: int, start: int, step: int) -> "Region":
+        """As `[start::step]` along the axis."""
+        strides = [stride * step if each == axis else stride for each, stride in enumerate(self.strides)]
+        return self.narrow(axis, start, len(range(start, self.shape[axis], step)))._replace(strides=tuple(strides))
+
     def unflatten(self, axis: int, extents: Sequence[int]) -> "Region":
         axis %= len(self.shape)
         strides = [self.strides[axis] * prod(extents[index + 1 :]) for index in range(len(extents))]

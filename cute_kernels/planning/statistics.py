@@ -90,14 +90,14 @@ class Reductions(NamedTuple):
     regions: tuple[Region, ...]  # (sample, channel)
     operands: tuple[Region, ...]  # the finishes' own, in the same shape
 
-    def partials(self, builder: PlanBuilder, rows: int, block_rows: int, layers: int = 1) -> PartialStatistics:
-        """Allocates the slots for a kernel whose blocks cover `layers` times `rows`, sample after sample."""
-        if rows * layers > MOST_ROWS:
+    def partials(self, builder: PlanBuilder, rows: int, block_rows: int, phases: int = 1) -> PartialStatistics:
+        """Allocates the slots for a kernel whose blocks cover `phases` times `rows`, sample after sample."""
+        if rows * phases > MOST_ROWS:
             raise UnsupportedProblem("statistics cover at most 2^30 pixels")
-        return self._workspace(builder, Slots.of(rows, max(self.regions[0].shape[0], 1), block_rows, layers))
+        return self._workspace(builder, Slots.of(rows, max(self.regions[0].shape[0], 1), block_rows, phases))
 
     def _workspace(self, builder: PlanBuilder, slots: Slots) -> PartialStatistics:
-        count, channels = max(slots.layers * slots.per_layer, 1), self.regions[0].shape[1]
+        count, channels = max(slots.phases * slots.per_phase, 1), self.regions[0].shape[1]
         values = builder.workspace((count, planes(self.statistics), channels), "float32")
         return PartialStatistics(values.pointer, builder.workspace((count,), "float32").pointer, slots, channels)
 
@@ -138,7 +138,7 @@ class Reductions(NamedTuple):
             lanes=FastDivmod.of(shape.lanes),
             group_lanes=FastDivmod.of(shape.group_lanes),
             steps=FastDivmod.of(shape.steps),
-            layers=FastDivmod.of(max(partials.slots.layers, 1)),
+            phases=FastDivmod.of(max(partials.slots.phases, 1)),
             depth=shape.depth,
             parts=FastDivmod.of(shape.parts),
             merged=merged,

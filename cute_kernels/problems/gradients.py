@@ -4,7 +4,7 @@ Epilogues in this file are over the pre-activation, product + bias + residual, w
 Their *variables* are the pre-activation and then the user's operands.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from ..epilogue.results import expressions_of, has_gradient, reads_gate
 from .problem import Problem
 from .sizes import extremes
 from .tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient
-from .tensor_type import TensorType
+from .tensor_type import TensorType, with_rank
 
 
 class Formula(NamedTuple):
@@ -102,10 +102,6 @@ def tasks_of_other_sizes(problem: Problem) -> list[Task]:
 
     own, others = small(problem), (pair for layer in extremes(problem) for pair in small(layer).items())
     return [task for key, task in dict(others).items() if key not in own]
-
-
-def with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
-    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 def _formula_tasks(problem: Problem, results: Epilogue, live: tuple[bool, ...]) -> Iterator[Task]:

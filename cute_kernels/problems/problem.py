@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from ..epilogue import ACCUMULATOR, ACTIVATIONS, Expr, operand
 from ..epilogue.results import Result, Results, operands_read, reads_gate, trees_of
+from ..layouts.arithmetic import ceil_div
 from ..layouts.im2col import Axis
 from ..stored import stored
 from .tensor_type import DTYPE_BYTES, TensorType
@@ -255,7 +256,7 @@ class LinearProblem(_FusedProblem):
         return not self.transposed
 
 
-@stored("conv", added=("prologue", "prologue_operands", "cat_at"))
+@stored("conv", added=("prologue", "prologue_operands", "cat_at", "cat_scales"))
 @dataclass(frozen=True)
 class ConvProblem(_FusedProblem):
     """Shapes are in torch's order and include the batch. `memory_format` is the result's."""
@@ -271,6 +272,7 @@ class ConvProblem(_FusedProblem):
     prologue: Expr | None = None  # applied to the input (as ACCUMULATOR) and rounded to `dtype`; padding stays zero
     prologue_operands: tuple[TensorType, ...] = ()  # float32, each (1 or the batch, channels)
     cat_at: int = 0  # if not 0, the input comes as two tensors, and the first has this many of its channels
+    cat_scales: tuple[tuple[int, ...], ...] = ()  # for each tensor and axis, 2 where its pixels are repeated, else 1
 
     def __post_init__(self) -> None:
         self._set(input=_integers("input", self.input, 0), weight=_integers("weight", self.weight, 0))
@@ -296,10 +298,15 @@ class ConvProblem(_FusedProblem):
         """The shapes of the one or two tensors that hold the input."""
         batch, channels, *extents = self.input
         counts = (self.cat_at, channels - self.cat_at) if self.cat_at else (channels,)
-        return tuple((batch, count, *extents) for count in counts)
+        return tuple((batch, count, *map(ceil_div, extents, scales)) for count, scales in zip(counts, self.part_scales))
+
+    @property
+    def part_scales(self) -> tuple[tuple[int, ...], ...]:
+        """For each tensor that holds the input, the factors by which nearest upsampling enlarges it."""
+        return self.cat_scales or ((1,) * self.rank,) * (1 + bool(self.cat_at))
 
     def bare(self) -> Self:
-        return replace(self, **_UNFUSED, prologue=None, prologue_operands=(), cat_at=0)
+        return replace(self, **_UNFUSED, prologue=None, prologue_operands=(), cat_at=0, cat_scales=())
 
     @property
     def rank(self) -> int:
@@ -349,6 +356,7 @@ class ConvProblem(_FusedProblem):
         batch, channels = self.input[:2]
         if _integers("cat_at", (self.cat_at,), 0)[0] >= max(channels, 1):
             raise ValueError(f"cat_at must be below the input's {channels} channels, not {self.cat_at}")
+        self._set(cat_scales=self._checked_scales())
         for tensor in self.prologue_operands:
             if tensor.dtype != "float32" or tensor.shape not in ((1, channels), (batch, channels)):
                 raise ValueError(f"prologue_operands must be float32, (1 or {batch}, {channels}), not {tensor}")
@@ -363,6 +371,18 @@ class ConvProblem(_FusedProblem):
             raise ValueError(
                 f"prologue must be one expression of y and its {len(known) - 1} operands, not {self.prologue!r}"
             )
+
+    def _checked_scales(self) -> tuple[tuple[int, ...], ...]:
+        given = self.cat_scales
+        if given in ((), []):
+            return ()
+        if not self.cat_at:
+            raise ValueError("cat_scales needs cat_at, which says where the second tensor starts")
+        parts = given if isinstance(given, list | tuple) else ()
+        scales = tuple(_integers("cat_scales", _spread("cat_scales", each, self.rank), 1) for each in parts)
+        if sorted(map(max, scales)) != [1, 2]:
+            raise ValueError(f"cat_scales must give two tensors scales of 1 or 2, and enlarge only one, not {given!r}")
+        return scales
 
     def _padding_pairs(self) -> tuple[tuple[int, ...], ...]:
         if not isinstance(self.padding, str):

@@ -146,7 +146,8 @@ class Sum:
         return (self.result,)
 
 
-Task = Forward | InputGradient | WeightGradient | Pointwise | Sum
+ProductTask = Forward | InputGradient | WeightGradient
+Task = ProductTask | Pointwise | Sum
 
 
 def computed_shape(task: Task) -> tuple[int, ...]:

@@ -35,3 +35,8 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    """The shape with the leading ones that broadcasting adds."""
+    return (1,) * (rank - len(shape)) + tuple(shape)

@@ -21,7 +21,7 @@ from .files import State
 from .records import Request
 from .registry import Registry
 
-MOST_UNASKED_JOBS = 8  # when nobody gave a number, since every rank of a training job may be compiling too
+MOST_AUTOMATIC_JOBS = 8  # for compiling inside a user's program, where every rank of a training job may compile too
 
 
 class Kernel(NamedTuple):
@@ -47,7 +47,7 @@ Progress = Callable[[int, int], None]  # takes how many kernels are done, and of
 def precompile(
     registry: Registry, requests: Iterable[Request], jobs: int | None = None, progress: Progress | None = None
 ) -> Report:
-    """Records the requests and builds what they lack, at their own sizes and so as to run at any other.
+    """Records the requests, and builds their best kernels and whatever else the same layers need at other sizes.
 
     Raises OSError if the registry cannot be written.
     """
@@ -141,12 +141,12 @@ def compile_missing(registry: Registry, tasks: Iterable[Task], gpu: Gpu) -> None
 
 
 def compile_announced(registry: Registry, specs: Iterable[KernelSpec], arch: str) -> dict[KernelSpec, Binary | str]:
-    """Gives each kernel's binary, or why it failed. Says what it does, and stores the binaries if it can."""
+    """Compiles with progress on standard error. Returns each binary or why it failed, and stores them if it can."""
     kernels = [Kernel(spec, arch) for spec in dict.fromkeys(specs)]
     finished: dict[KernelSpec, Binary | str] = {}
     with (
         notices.compiling_many(len(kernels), arch, registry.path) as progress,
-        closing(_compile_all(kernels, min(_usable_cores(), MOST_UNASKED_JOBS))) as outcomes,
+        closing(_compile_all(kernels, min(_usable_cores(), MOST_AUTOMATIC_JOBS))) as outcomes,
     ):
         for kernel, outcome in outcomes:
             if isinstance(outcome, Binary):

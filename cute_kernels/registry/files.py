@@ -104,7 +104,7 @@ def new_staging_path(root: Path) -> Path:
 
 
 def abandoned(root: Path) -> list[Path]:
-    """What killed writers left behind."""
+    """The scratch folders of writers that were killed."""
     cutoff = time.time() - _ABANDONED_AFTER_SECONDS
     return [folder for folder in matching(root / _STAGING, "[0-9a-f]" * 32) if _modified(folder) < cutoff]
 

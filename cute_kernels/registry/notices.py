@@ -12,7 +12,7 @@ _on_demand = itertools.count(1)
 
 @contextmanager
 def compiling_many(count: int, arch: str, registry: Path) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes how many are done."""
+    """Announces a batch of kernels. Yields a function to call with the number that are done."""
     _say(f"compiling {count} kernel{'s' * (count != 1)} for {arch}; later runs will find them in {registry}")
     with _status_line() as show:
         show(f"compiled 0 of {count}")

@@ -66,8 +66,9 @@ class Registry:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, jit: bool | None = None) -> None:
         self.path = _located(Path(path or _default_path()))
-        self.jit = _is_on("CUTE_KERNELS_JIT") if jit is None else jit
-        self.reuse = _is_on("CUTE_KERNELS_REUSE")  # use a kernel that is here, though a slightly better one exists
+        self.jit = is_switched_on("CUTE_KERNELS_JIT") if jit is None else jit
+        # Whether a present kernel may serve for a slightly better one.
+        self.reuse = is_switched_on("CUTE_KERNELS_REUSE")
         self.entries = Entries(self.path)
         self.requests = Records(self.path / "requests", Request)
         self.tunings = Records(self.path / "tuned", Tuned)
@@ -259,5 +260,6 @@ def _default_path() -> str:
     return os.environ.get("CUTE_KERNELS_REGISTRY") or os.path.join(cache, "cute-kernels")
 
 
-def _is_on(switch: str) -> bool:
+def is_switched_on(switch: str) -> bool:
+    """Reads an environment variable that is on by default."""
     return os.environ.get(switch, "").strip().lower() not in ("0", "false", "no", "off")

@@ -2,8 +2,8 @@
 
 from ..registry.sources import note_import
 from .binding import BoundPlan, bind
-from .cache import forget_plans, run
+from .cache import forget_plans
 
-__all__ = ["BoundPlan", "bind", "forget_plans", "run"]
+__all__ = ["BoundPlan", "bind", "forget_plans"]
 
 note_import()

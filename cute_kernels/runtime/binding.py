@@ -1,6 +1,5 @@
 """Binds a task to its tensors' layouts, giving launches that lack only the addresses."""
 
-import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from ..layouts.linear import VECTOR_BYTES
 from ..planning.plans import Choice, Launch, MapArgument, Placement, Plan
 from ..problems.tasks import Task
 from ..problems.tensor_type import TensorType, dense_strides
-from ..registry import Registry
+from ..registry.registry import Registry, is_switched_on
 from ..specs.kernel import Binary, KernelSpec
 from .active import active_driver
 from .compatibility import load_binary
@@ -104,14 +103,11 @@ def _allocation(
 
 def dependent_launches() -> bool:
     """Whether a kernel may start before the one ahead of it ends. CUTE_KERNELS_PDL=0 forbids it."""
-    return os.environ.get("CUTE_KERNELS_PDL", "").strip().lower() not in ("0", "false", "no", "off")
+    return is_switched_on("CUTE_KERNELS_PDL")
 
 
 def _check_boxes(launch: Launch) -> None:
-    """Checks each tensor map against the kernel.
-
-    A wrong box would hang a barrier, and a wrong swizzle scramble data.
-    """
+    """Checks the tensor maps against the kernel. A wrong box would hang it, and a wrong swizzle scramble its data."""
     maps = [argument.description for argument in launch.arguments if isinstance(argument, MapArgument)]
     for description, wanted in zip(maps, launch.spec.boxes, strict=True):
         boxes = wanted if isinstance(wanted, frozenset) else [wanted]

@@ -9,9 +9,7 @@ import torch
 
 from ..errors import UnsupportedProblem
 from ..layouts.linear import VECTOR_BYTES
-from ..problems.tasks import Task
 from .active import active_driver
-from .binding import bind
 
 CAPACITY = 4096  # entries in each of the two generations, `_recent` and `_older`
 
@@ -68,12 +66,3 @@ def plan_key(what: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:
     except RuntimeError as error:
         raise UnsupportedProblem("the kernels take dense tensors, not sparse or nested ones") from error
     return tuple(key)
-
-
-def run(task: Task, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    key = plan_key(task, inputs)
-    bound = recall(key)
-    if bound is None:
-        bound = bind(task, inputs)
-        remember(key, bound)
-    return bound(inputs)

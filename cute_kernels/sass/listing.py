@@ -1,4 +1,4 @@
-"""nvdisasm's listing of one kernel, as instructions, loops and paths."""
+"""nvdisasm's listing of one kernel, as instructions, labels and attributes."""
 
 import importlib.metadata
 import re
@@ -18,11 +18,6 @@ _PARAMETER = re.compile(
     r"EIATTR_KPARAM_INFO\b.*?\.word\s+0x\w+\s+\S+\s+\.short\s+(0x\w+)\s+\S+\s+\.short\s+(0x\w+)", re.DOTALL
 )
 _FIRST_PARAMETER = re.compile(r"EIATTR_PARAM_CBANK.*?index@\S+\s+\S+\s+\.short\s+(0x\w+)", re.DOTALL)
-_TARGET = re.compile(r"`\((\.L_x_\d+)\)")
-_STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section\s).)*?\.zero\s+(\d+)", re.DOTALL)
-_RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
-_NO_RESULT = "[IFDH]SETP2?|FCHK|R2UR|R2P|BAR|WARPSYNC|NANOSLEEP"  # their first register is a source
-_WIDE_RESULTS = {r"\.128|^LDSM.*\.4$": 4, r"^LD.*\.64|\.WIDE|^LDSM.*\.2$|^CS2R$": 2}  # in registers
 
 
 class Instruction(NamedTuple):
@@ -30,15 +25,6 @@ class Instruction(NamedTuple):
     operands: str
     guard: str = ""  # such as @!P0
     control: int = 0  # the encoding's top 23 bits, in which ptxas says how long the warp must wait
-
-    @property
-    def written(self) -> set[int]:
-        """The numbers of the general registers that it writes. They come first, after any predicate that it sets."""
-        found = re.match(r"(?:U?P\w+, )*R(\d+)\b", self.operands)
-        if not found or self.matches(_NO_RESULT):
-            return set()
-        width = next((count for pattern, count in _WIDE_RESULTS.items() if re.search(pattern, self.opcode)), 1)
-        return set(range(int(found[1]), int(found[1]) + width))
 
     def matches(self, pattern: str) -> bool:
         return re.fullmatch(rf"(?:{pattern})(\..*)?", self.opcode) is not None
@@ -66,10 +52,6 @@ class Listing:
         return max(self._attribute("FRAME_SIZE"), self._attribute("MIN_STACK_SIZE"))
 
     @property
-    def static_shared_bytes(self) -> int:
-        return sum(max(0, int(size) - _RESERVED_SHARED) for size in _STATIC_SHARED.findall(self.text))
-
-    @property
     def instructions(self) -> list[Instruction]:
         return self._code[0]
 
@@ -85,58 +67,9 @@ class Listing:
         offsets = sorted((int(number, 16), int(offset, 16)) for number, offset in _PARAMETER.findall(self.text))
         return [int(first[0], 16) + offset for _, offset in offsets]
 
-    @cached_property
-    def loops(self) -> list[range]:
-        """The loops, shortest first. Each runs from a label to the last branch back to it.
-
-        A loop is entered only at its top. That excludes the jump back from a barrier's retry, which ptxas puts out of
-        line.
-        """
-        targets = {position: _TARGET.search(self.instructions[position].operands) for position in self.find("BRA")}
-        branches = [(position, self._code[1][target[1]]) for position, target in targets.items() if target]
-        ends = {
-            start: end
-            for end, start in branches
-            if start < end and not any(source < start < target <= end for source, target in branches)
-        }
-        return sorted((range(start, end + 1) for start, end in ends.items()), key=len)
-
     def find(self, pattern: str, within: range | None = None) -> list[int]:
         positions = range(len(self.instructions)) if within is None else within
         return [position for position in positions if self.instructions[position].matches(pattern)]
-
-    def loops_around(self, pattern: str) -> list[range]:
-        """The innermost loop around each such instruction."""
-        innermost = (next((loop for loop in self.loops if found in loop), None) for found in self.find(pattern))
-        return [loop for loop in dict.fromkeys(innermost) if loop]
-
-    def reached_without(self, pattern: str) -> list[int]:
-        """The positions reachable from the entry without running such an instruction.
-
-        A predicated one does not block.
-        """
-        reached, frontier = set(), [0]
-        while frontier:
-            position = frontier.pop()
-            if position not in reached and position < len(self.instructions):
-                instruction = self.instructions[position]
-                if instruction.guard or not instruction.matches(pattern):
-                    reached.add(position)
-                    frontier += self.successors(position)
-        return sorted(reached)
-
-    def successors(self, position: int) -> list[int]:
-        instruction, labels = self.instructions[position], self._code[1]
-        if instruction.matches("BRXU?|JMXU?"):  # through a table, so to any label
-            return [position + 1, *labels.values()]
-        target = _TARGET.search(instruction.operands)
-        jumps = [labels[target[1]]] if target and not instruction.matches("BSSY") else []  # BSSY only names a place
-        # A branch's other operands are conditions too.
-        leaves = instruction.matches("EXIT|RET") or (instruction.matches("BRA") and target and not target.start())
-        return jumps if leaves and not instruction.guard else [position + 1, *jumps]
-
-    def depth(self, loop: range) -> int:
-        return sum(loop[0] in other and loop[-1] in other for other in self.loops)
 
     @cached_property
     def _code(self) -> tuple[list[Instruction], dict[str, int]]:

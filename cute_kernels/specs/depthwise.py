@@ -7,8 +7,8 @@ pixels. The *outer* axes go one tap at a time, with all their geometry in run-ti
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..epilogue import OPERATIONS, Epilogue
-from ..epilogue.results import Results, expressions_of
+from ..epilogue import OPERATIONS
+from ..epilogue.results import Results
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
 from ..layouts.im2col import AxisView
@@ -16,7 +16,7 @@ from ..layouts.linear import JointView
 from ..layouts.strips import Ruler
 from ..stored import stored
 from .kernel import KernelSpec
-from .statistics import Blocks, Statistic, scratch_bytes
+from .statistics import Blocks, EpilogueSpec, Statistic
 
 MOST_TAPS = 7  # taps whose weights, or sums, a thread can keep in registers beside its strip
 
@@ -67,7 +67,7 @@ def _resident_ctas(dtype: str, stencil: Stencil, outer_axes: int) -> int:
 
 @stored("depthwise")
 @dataclass(frozen=True)
-class DepthwiseSpec(KernelSpec):
+class DepthwiseSpec(EpilogueSpec):
     """Fprop or dgrad."""
 
     dtype: str
@@ -82,17 +82,8 @@ class DepthwiseSpec(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"depthwise_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}" + "_statistics" * bool(
-            self.statistics
-        )
-
-    @property
-    def epilogue(self) -> Epilogue:
-        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
-
-    @property
-    def shared_bytes(self) -> int:
-        return scratch_bytes(self.statistics)
+        suffix = "_statistics" if self.statistics else ""
+        return f"depthwise_{self.outer_axes + 1}d_{self.stencil.name}_{self.dtype}{suffix}"
 
     @property
     def resident_ctas(self) -> int:
@@ -163,9 +154,8 @@ class DepthwiseWgradArguments(NamedTuple):
     partials: Line
     threads: JointView  # of the three above. From the innermost: channels, each outer axis's tap, chunk, part
     count: Index
-    strips: (
-        JointView  # of the image and the features. From the innermost: each outer axis's output, phase, strip, batch
-    )
+    # Of the image and the features. From the innermost: each outer axis's output, phase, strip, batch.
+    strips: JointView
     strip_count: Index
     parts: Index  # a thread takes every `parts`-th strip
     pixels: Ruler

@@ -8,19 +8,19 @@ from functools import cached_property
 from math import gcd, lcm, prod
 from typing import NamedTuple
 
-from ..epilogue import ACCUMULATOR, IDENTITY, Epilogue, scalar_count
-from ..epilogue.results import Result, Results, expressions_of, reads_gate, trees_of
+from ..epilogue import ACCUMULATOR, IDENTITY, scalar_count
+from ..epilogue.operations import SINES
+from ..epilogue.results import Result, Results, reads_gate, trees_of
 from ..layouts.arithmetic import ceil_div, round_up
 from ..layouts.halo import STRIP
 from ..layouts.tensor_map import Box
 from ..problems.tensor_type import DTYPE_BYTES
 from ..stored import Fields, stored
 from .halo import GemmHalo, HaloLoop
-from .kernel import KernelSpec
 from .mainloops import MAINLOOPS, MMA_K_BYTES, SLAB, WARPGROUP, WARPS, Mainloop
 from .patch import GemmPatch
 from .rings import BARRIER_BYTES, RingSpec, first_barriers
-from .statistics import QUAD, Statistic, scratch_bytes
+from .statistics import QUAD, EpilogueSpec, Statistic, scratch_bytes
 from .wgrad_halo import WgradHalo, WgradLoop
 
 SWIZZLE_PERIOD = 1024  # bytes; buffers are aligned to it, so that TMA and the MMAs agree on the pattern
@@ -103,7 +103,7 @@ def _from_halo_spec(flat: Fields) -> Fields:
 @stored("gemm", added=("statistics", "halo", "wgrad_halo", "planar", "patch"), upgrade=_from_format_1)
 @stored("halo", upgrade=_from_halo_spec)
 @dataclass(frozen=True)
-class GemmSpec(KernelSpec):
+class GemmSpec(EpilogueSpec):
     dtype: str
     tile_m: int
     tile_n: int
@@ -192,11 +192,6 @@ class GemmSpec(KernelSpec):
         return "_".join(filter(None, parts))
 
     # What it computes
-
-    @property
-    def epilogue(self) -> Epilogue:
-        """The results' expressions, then the statistics'."""
-        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
 
     @property
     def scalars(self) -> int:
@@ -357,7 +352,8 @@ class GemmSpec(KernelSpec):
     def _registers(self, chunk: int) -> int:
         operands = sum(_OPERAND_REGISTERS[each.access][each.dtype == "float32"] for each in self.operands)
         scattering = (24 if self.planar else 16) * (not all(map(self.stores_by_tma, self.results)))
-        finishing = operands + scattering + 16 * (len(self.results) - 1) + 16 * self.reduces
+        sines = 24 * any(each.operations & SINES for each in self.epilogue)  # a chunk's are all held at once
+        finishing = operands + scattering + sines + 16 * (len(self.results) - 1) + 16 * self.reduces
         finishing += sum(16 + 8 * each.centred for each in self.statistics)
         finishing *= max(self.slab * chunk // (SLAB * 32), 1)  # the figures are for chunks of up to 64 by 32
         kept = self.consumer_rows * self.tile_n // WARPGROUP  # by a norm over the channels, for its second pass
@@ -394,18 +390,18 @@ class GemmSpec(KernelSpec):
 
     @property
     def built_steps(self) -> int:
-        """How many stages one patch gives."""
+        """How many stages are built from one patch."""
         return ceil_div(self.patch.columns, self.tile_k) if self.patch and self.a.loader == "patch" else 1
 
     @property
     def resident_tiles(self) -> int:
-        """Under a patch, how many whole tiles the ring holds, or 0. Later laps then find their weights in place."""
+        """How many tiles built from patches fill the ring exactly, or 0. If some do, each stage keeps its weights."""
         whole = self.a.loader == "patch" and self.stages % self.built_steps == 0
         return self.stages // self.built_steps if whole else 0
 
     @property
     def b_buffers(self) -> int:
-        """How many times `b_stage` lies in shared memory. A halo's stage has one for each vertical tap and plane."""
+        """How many `b_stage`s shared memory has. A halo's stage of weights has one for each vertical tap and plane."""
         return self.halo.weight_stages * self.halo.taps_along(1) * self.halo.planes if self.halo else self.stages
 
     @property

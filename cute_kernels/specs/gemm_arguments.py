@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..layouts.arithmetic import Index
 from ..layouts.bias import BiasView
 from ..layouts.fast_divmod import FastDivmod
-from ..layouts.halo import HaloView
+from ..layouts.halo import HaloView, UpsampledView
 from ..layouts.im2col import Im2colView, ImageBounds
 from ..layouts.linear import LinearView
 from ..layouts.phases import Phases
@@ -64,6 +64,13 @@ class Factor(NamedTuple):
     sample: Index  # its stride
 
 
+class UpsampledPart(NamedTuple):
+    """The one of an input's two tensors that threads load, since TMA cannot repeat a pixel."""
+
+    pointer: Any
+    view: UpsampledView
+
+
 class HaloArguments(NamedTuple):
     view: HaloView
     run: Index | None = None  # how many consecutive tiles a CTA takes, if it slides
@@ -72,6 +79,7 @@ class HaloArguments(NamedTuple):
     cat_at: Index | None = None
     factors: tuple[Factor, ...] = ()
     bounds: tuple[Index, ...] = ()  # of the input, as (C, W, H, D, N), if there is a prologue
+    upsampled: UpsampledPart | None = None
 
 
 class PatchArguments(NamedTuple):

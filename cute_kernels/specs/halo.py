@@ -67,7 +67,7 @@ class Bundle:
         return 2 if self.features % MMA_N else 1
 
 
-@stored("gemm_halo")
+@stored("gemm_halo", added=("upsampling",))
 @dataclass(frozen=True)
 class GemmHalo(Halo):
     """A halo's geometry, and how the kernel loads it and its weights."""
@@ -78,7 +78,8 @@ class GemmHalo(Halo):
     bundle: Bundle | None = None
     prologue: Expr | None = None
     prologue_operands: int = 0
-    joins: bool = False  # the input's channels lie in two tensors
+    joins: bool = False  # TMA loads the input's channels from two tensors
+    upsampling: tuple[int, ...] = ()  # or the prologue's warps load one of the two, and enlarge it by these scales
 
     @property
     def name(self) -> str:
@@ -88,6 +89,7 @@ class GemmHalo(Halo):
             f"groups{self.bundle.channels}x{self.bundle.features}" if self.bundle else "",
             "prologue" * (self.prologue is not None),
             "cat" * self.joins,
+            "upsampling" + "x".join(map(str, self.upsampling)) if self.upsampling else "",
         ]
         return "_".join(filter(None, parts))
 
@@ -128,6 +130,7 @@ class HaloLoop(Mainloop):
             "the fragments rotate a whole number of times a tap": tile.mma_steps % 2 == 0,
             "weights are released a tap late, so their ring has two stages": halo.resident or halo.weight_stages >= 2,
             "TMA can load the halo": max(halo.box) <= MAX_BOX_EXTENT,
+            "the prologue's warps do the upsampling": halo.prologue is not None or not halo.upsampling,
             "a cluster shares a ring of weights": tile.cluster == 1 or not halo.resident,
             "only a kernel with resident weights slides, takes turns or has bundles": halo.resident
             or not (halo.slides or tile.pingpong or halo.bundle),

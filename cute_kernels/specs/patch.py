@@ -1,6 +1,6 @@
 """The patch as the source of a GEMM's im2col operand: threads build its tiles from one load of the inputs under them.
 
-In fprop a patch gives a tile's every stage of A. In wgrad it gives one stage of B, which has all the columns.
+In fprop all of a tile's stages of A come from one patch. In wgrad each stage of B, with all the columns, has its own.
 """
 
 from dataclasses import dataclass

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..epilogue import Epilogue
-from ..epilogue.results import Results, expressions_of, reads_gate
+from ..epilogue.results import Results, reads_gate
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
 from ..layouts.im2col import Im2colView, ImageBounds
 from ..layouts.linear import PITCHED, STRIDED, VECTOR_BYTES, JointView
 from ..stored import stored
 from .kernel import KernelSpec
-from .statistics import Blocks, Statistic, scratch_bytes
+from .statistics import Blocks, EpilogueSpec, Statistic
 
 RUN = 8  # elements of a row that one thread computes on: a vector of 16-bit values
 
@@ -131,7 +130,7 @@ class CopiesArguments(NamedTuple):
 
 @stored("pointwise_kernel")
 @dataclass(frozen=True)
-class PointwiseSpec(KernelSpec):
+class PointwiseSpec(EpilogueSpec):
     """Evaluates an epilogue, over the sum of float32 partials if it `accumulates`."""
 
     results: Results
@@ -146,14 +145,6 @@ class PointwiseSpec(KernelSpec):
     def name(self) -> str:
         parts = ["reduce_partials" if self.accumulates else "pointwise", *(each.dtype for each in self.results[:1])]
         return "_".join(parts) + "_statistics" * bool(self.statistics)
-
-    @property
-    def epilogue(self) -> Epilogue:
-        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
-
-    @property
-    def shared_bytes(self) -> int:
-        return scratch_bytes(self.statistics)
 
     @property
     def sums(self) -> int:

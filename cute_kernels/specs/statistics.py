@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..epilogue import Epilogue, Expr
+from ..epilogue.results import Results, expressions_of
 from ..layouts.arithmetic import Index
 from ..layouts.fast_divmod import FastDivmod
 from ..layouts.slots import Slots
@@ -36,6 +37,22 @@ def planes(statistics: Sequence[Statistic]) -> int:
 def scratch_bytes(statistics: Sequence[Statistic]) -> int:
     """A warpgroup's scratch: two buffers, each with one float per thread for every plane and for the count."""
     return 2 * (planes(statistics) + 1) * WARPGROUP * 4 if statistics else 0
+
+
+class EpilogueSpec(KernelSpec):
+    """A kernel that evaluates an epilogue, and may take statistics of it."""
+
+    results: Results
+    statistics: tuple[Statistic, ...]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        """The results' expressions, then the statistics'."""
+        return (*expressions_of(self.results), *(each.expression for each in self.statistics))
+
+    @property
+    def shared_bytes(self) -> int:
+        return scratch_bytes(self.statistics)
 
 
 class PartialStatistics(NamedTuple):
@@ -96,7 +113,7 @@ class MergeArguments(NamedTuple):
     lanes: FastDivmod  # threads side by side over them; fewer than the span only if that is one group
     group_lanes: FastDivmod  # those of one group
     steps: FastDivmod  # channels that one lane takes
-    layers: FastDivmod  # of the slots
+    phases: FastDivmod  # of the slots
     depth: Index  # threads of a CTA that share a lane's slots: a power of two
     parts: FastDivmod  # CTAs that share them
     merged: PartialStatistics  # if there are several parts, each writes a slot here, and no result

@@ -6,14 +6,17 @@
 
 The vertical taps move the gradient, by whole strips, so a wgmma descriptor reaches them all and N is several times as
 wide as the layer. The other taps may start at any row, so ldmatrix reads A.
+
+A *line* is a row of the padded image, numbered like the row of outputs that reads it under the first tap.
 """
 
 from dataclasses import dataclass
 from math import prod
 
 from ..architectures import Architecture
-from ..layouts.arithmetic import ceil_div, round_up
+from ..layouts.arithmetic import Index, ceil_div, choose, round_up
 from ..layouts.halo import MAX_BOX_EXTENT, STRIP, Halo
+from ..layouts.im2col import Axis
 from ..stored import stored
 from .halo import FRAGMENT_REGISTERS
 from .mainloops import SLAB, Mainloop, TileFacts, WarpMma
@@ -36,6 +39,20 @@ class WgradHalo(Halo):
     @property
     def gradient_rows(self) -> int:
         return prod(self.gradient_box)
+
+    @property
+    def reach(self) -> int:
+        """The lines from the first tap down to the last."""
+        return self.extents[1] - self.strips if self.axes > 1 else 0
+
+    def first_line(self, padding: Index) -> Index:
+        """Where the tiles start: at the image's first row, or above it if some outputs read only padding."""
+        return choose(padding < 0, 0, choose(padding < self.reach, padding, self.reach))
+
+    def covered_lines(self, axis: Axis) -> int:
+        """How many lines the tiles cover, so that they load every row of the gradient and every row that it reads."""
+        end = min(max(axis.padding + axis.extent, axis.outputs), axis.outputs + self.reach)
+        return max(end - self.first_line(axis.padding), 1)
 
     @property
     def shifts(self) -> int:

@@ -10,12 +10,13 @@ import torch
 
 from ..architectures import Gpu
 from ..errors import KernelNotFound, UnsupportedProblem
+from ..problems.tasks import ProductTask
 from ..registry import Registry
 from ..registry.files import Unusable
 from ..registry.records import unsaved
 from ..runtime.cache import forget_plans
+from ..workloads.descriptions import describe_task
 from .timer import GraphClock, Timer
-from .torch_equivalent import ProductTask
 from .tuner import Outcome, measure
 
 CANDIDATES = 6
@@ -54,7 +55,7 @@ def tune_once(task: ProductTask, gpu: Gpu, registry: Registry, device: torch.dev
             return  # the layer's own call raises it
         except torch.OutOfMemoryError:
             _failures[key] = None
-            _warn(f"too little GPU memory is free to tune {task}, so it runs untuned")
+            _warn(f"too little GPU memory is free to tune {describe_task(task)}, so it runs untuned")
             return
         if outcome.tuned is None:
             _failures[key] = f"every plan gave a wrong result: {next(iter(outcome.wrong.values()))}"
@@ -67,12 +68,12 @@ def tune_once(task: ProductTask, gpu: Gpu, registry: Registry, device: torch.dev
                 _warn(f"cannot write to the registry {registry.path} ({reason}); the next process will tune again")
         forget_plans()
         for choice, fault in outcome.wrong.items():
-            _warn(f"WRONG RESULT for {task} from {choice}, which will not be used: {fault}")
+            _warn(f"WRONG RESULT for {describe_task(task)} from {choice}, which will not be used: {fault}")
 
 
 def _measure(task: ProductTask, registry: Registry, device: torch.device) -> Outcome:
-    # A capture writes to the state of torch's generator, which is an inference tensor if the user captured in that
-    # mode.
+    # A capture writes to the state of torch's generator. If the user has captured a graph in inference mode, that state
+    # is an inference tensor, which only inference mode may write to.
     with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
         return measure(task, registry, _timer(device), CANDIDATES)
 

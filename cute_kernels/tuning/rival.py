@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..problems import LinearProblem
-from ..problems.tasks import Forward
+from ..problems.tasks import Forward, ProductTask
 from ..torch_private import compile_by_inductor
 from .timer import Contender
-from .torch_equivalent import ProductTask, fed_input, finish, in_types, product, torch_equivalent
+from .torch_equivalent import fed_input, finish, in_types, product, torch_equivalent
 
 
 def rival(task: ProductTask, inputs: Sequence[Tensor]) -> Contender:

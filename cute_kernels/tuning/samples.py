@@ -91,8 +91,10 @@ def _stem_tasks(dtype: str) -> Iterator[Task]:
 
 
 def _halo_tasks(conv: ConvProblem) -> Iterator[Task]:
-    """Upsampling, narrow groups, sliding along depth, a weight gradient, weights that need a ring, and prologues."""
+    """Upsampling, a pixel shuffle, narrow groups, sliding, a weight gradient, a ring of weights, and fed inputs."""
     yield Forward(replace(conv, input=(11, 56, 15, 11), weight=(56, 24, 4, 4), stride=2, transposed=True))
+    shuffle = ConvProblem((3, 56, 15, 1, 11), (56, 48, 3, 2, 3), stride=(1, 2, 1), padding=(1, 0, 1), transposed=True)
+    yield Forward(replace(shuffle, dtype=conv.dtype))
     yield InputGradient(replace(conv, weight=(56, 4, 3, 3), groups=14))
     yield Forward(ConvProblem((1, 24, 9, 15, 13), (24, 24, 3, 3, 3), padding=1, dtype=conv.dtype))
     yield WeightGradient(ConvProblem((2, 24, 5, 15, 13), (32, 24, 3, 3, 3), padding=1, dtype=conv.dtype))
@@ -102,6 +104,7 @@ def _halo_tasks(conv: ConvProblem) -> Iterator[Task]:
     for problem, cat_at in ((conv, 32), (wide, 0)):
         factors = (TensorType(problem.input[:2], "float32"),) * 2
         yield Forward(replace(problem, prologue=affine, prologue_operands=factors, cat_at=cat_at))
+    yield Forward(replace(conv, input=(7, 56, 14, 22), cat_at=32, cat_scales=((2, 2), (1, 1))))
 
 
 def _contiguous_tasks(conv: ConvProblem) -> Iterator[Task]:

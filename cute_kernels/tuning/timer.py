@@ -19,8 +19,8 @@ Name = TypeVar("Name")
 
 _SETTLING_SECONDS = 3.0  # boost clocks swing for about this long after an idle spell
 _REWARMING_SECONDS = 0.15  # of timed replays, each of which follows an untimed one
-_GRAPH_BYTES = 2 << 30  # of traffic in one graph: over half a millisecond, against microseconds between graphs
-_MAX_CALLS = 512  # in one graph, so tensors under 1/256 of L2 do not fill it
+_GRAPH_BYTES = 2 << 30  # moved by one graph, which then runs long enough to dwarf the gap between replays
+_MAX_CALLS = 512  # in one graph. Tensors smaller than 1/256 of L2 may therefore stay cached
 
 
 class Clock(Protocol):

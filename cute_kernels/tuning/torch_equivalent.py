@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, assert_never
+from typing import assert_never
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,8 @@ from ..epilogue import GATE, OPERATIONS, Expr, Result, scalar_count
 from ..epilogue.results import trees_of
 from ..epilogue.tree import STATISTICS
 from ..problems import ConvProblem, Problem
-from ..problems.tasks import Forward, InputGradient, Pointwise, Sum, Task, WeightGradient, computed_shape
+from ..problems.tasks import Forward, InputGradient, Pointwise, ProductTask, Sum, Task, WeightGradient, computed_shape
 from ..problems.tensor_type import TensorType, dense_strides
-
-ProductTask = Forward | InputGradient | WeightGradient
 
 TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -76,20 +74,31 @@ def torch_settings(autotune: bool = True, float32: str = "tf32", problem: Proble
 
     The switches hold for all threads. So with a `problem`, only the one that it depends on is set.
     """
-    cudnn: Any = torch.backends.cudnn
-    switches = [cudnn.conv, torch.backends.cuda.matmul]
-    if problem is not None:
-        switches = [switches[not isinstance(problem, ConvProblem)]] if problem.dtype == "float32" else []
-    was_autotuning, earlier = cudnn.benchmark, [switch.fp32_precision for switch in switches]
-    cudnn.benchmark = autotune
+    convolutions, matmuls = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    if problem is None:
+        switches = [convolutions, matmuls]
+    elif problem.dtype == "float32":
+        switches = [convolutions if isinstance(problem, ConvProblem) else matmuls]
+    else:
+        switches = []
+    earlier = [switch.fp32_precision for switch in switches]
     for switch in switches:
         switch.fp32_precision = float32
     try:
-        yield
+        with cudnn_autotuning(autotune):
+            yield
     finally:
-        cudnn.benchmark = was_autotuning
         for switch, precision in zip(switches, earlier):
             switch.fp32_precision = precision
+
+
+@contextmanager
+def cudnn_autotuning(on: bool = True) -> Iterator[None]:
+    earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, on
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = earlier
 
 
 def empty_like_task(task: Task, tensor: TensorType, device: torch.device) -> Tensor:
@@ -103,12 +112,20 @@ def fed_input(problem: Problem, *tensors: Tensor) -> Tensor:
     """What the product reads, from the input's parts and then the prologue's operands."""
     if not isinstance(problem, ConvProblem):
         return tensors[0]
-    whole = torch.cat(tensors[:2], 1) if problem.cat_at else tensors[0]
+    parts = [_upsampled(*each, problem.input) for each in zip(tensors, problem.part_scales)]
+    whole = torch.cat(parts, 1) if problem.cat_at else parts[0]
     if problem.prologue is None:
         return whole
     factors = [each.view(*each.shape, *(1,) * problem.rank) for each in tensors[len(problem.input_parts) :]]
     (values,) = evaluate((problem.prologue,), whole.float(), factors, whole.device)
     return values.to(getattr(torch, problem.dtype))
+
+
+def _upsampled(part: Tensor, scales: Sequence[int], whole: Sequence[int]) -> Tensor:
+    for axis, scale in enumerate(scales, 2):
+        if scale > 1:
+            part = part.repeat_interleave(scale, axis).narrow(axis, 0, whole[axis])
+    return part
 
 
 def product(problem: Problem, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -133,10 +150,10 @@ def _gradient(task: ProductTask, gradient: Tensor, other: Tensor) -> Tensor:
     else:
         input = _pad_unevenly(problem, input, 1)
     wanted = (of_input, not of_input, False)
-    result = torch.ops.aten.convolution_backward(gradient, input, weight, None, *_geometry(problem), wanted)[
-        not of_input
-    ]
-    return _pad_unevenly(problem, result, -1) if of_input and not problem.transposed else result
+    dx, dw, _ = torch.ops.aten.convolution_backward(gradient, input, weight, None, *_geometry(problem), wanted)
+    if not of_input:
+        return dw
+    return dx if problem.transposed else _pad_unevenly(problem, dx, -1)
 
 
 def _geometry(problem: ConvProblem) -> tuple[Sequence[int], Sequence[int], Sequence[int], bool, Sequence[int], int]:

@@ -10,7 +10,7 @@ import torch
 from .. import planning
 from ..errors import UnsupportedProblem
 from ..planning.plans import Choice
-from ..problems.tasks import Forward, Task
+from ..problems.tasks import Forward, ProductTask, Task
 from ..registry import Registry, Tuned
 from ..registry.worker import CompileError
 from ..runtime.active import active_driver
@@ -18,7 +18,7 @@ from ..runtime.binding import BoundPlan, bind
 from ..runtime.cache import forget_plans
 from .rival import rival
 from .timer import Contender, Timer
-from .torch_equivalent import ProductTask, torch_settings
+from .torch_equivalent import torch_settings
 from .trial import Trial, replay_fault, with_scalars
 
 
@@ -87,9 +87,9 @@ def _bound(task: Task, inputs: Sequence[torch.Tensor], choices: list[Choice], re
 def fill_for_timing(
     task: ProductTask, inputs: Sequence[torch.Tensor], generator: torch.Generator | None = None
 ) -> None:
-    """Fills the inputs with normal values, scaled for unit results. Zeros and small integers would run too fast.
+    """Fills the inputs with normal values, scaled so that the results are near 1.
 
-    They draw less power, so the GPU would keep a higher clock.
+    Zeros and small integers would run too fast: they draw less power, so the GPU would keep a higher clock.
     """
     terms = max(
         1, task.macs // max(1, prod(task.problem.product if isinstance(task, Forward) else task.outputs[0].shape))

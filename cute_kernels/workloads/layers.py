@@ -16,7 +16,8 @@ from .ranges import Given, largest_of, shapes_between, smallest_input
 DEFAULT_DTYPE = "bfloat16"
 OPS = ("conv", "conv_transpose", "linear", "linear_transpose")
 _REQUIRED = ("op", "input", "weight")
-_CONVOLUTION = ("stride", "padding", "dilation", "output_padding", "groups", "prologue", "prologue_operands", "cat_at")
+_FEED = ("prologue", "prologue_operands", "cat_at", "cat_scales")
+_CONVOLUTION = ("stride", "padding", "dilation", "output_padding", "groups", *_FEED)
 _OPTIONAL = ("bias", "residual", "activation", "epilogue", "operands", "dtype", "memory_format", "count")
 _MAX_ELEMENTS = 2**48  # beyond any address space, so surely a slip of the keyboard
 
@@ -75,6 +76,8 @@ def layer_to_json(layer: Layer) -> dict[str, Any]:
             ]
         if problem.cat_at:
             fields["cat_at"] = problem.cat_at
+        if problem.cat_scales:
+            fields["cat_scales"] = problem.cat_scales
     fields |= {"dtype": problem.dtype, "bias": problem.bias}
     if problem.residual is not False:
         fields["residual"] = problem.residual is True or shapes["residual"]

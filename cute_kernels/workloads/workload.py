@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..architectures import ARCHITECTURES
-from ..atomic import replacing
+from ..atomic import write_whole
 from ..fields import dtype_named, fields_of, fold, parse
 from ..problems.sizes import joined, sizeless
 from .layers import Layer, layer_from_json, layer_to_json
@@ -46,8 +46,7 @@ class Workload:
         for name, layers in lists.items():
             lines = (f"    {json.dumps(layer_to_json(layer))}" for layer in (_as_ranges(layers) if ranges else layers))
             fields.append(f'  "{name}": [\n' + ",\n".join(lines) + "\n  ]")
-        with replacing(Path(path).resolve()) as private:
-            private.write_text("{\n" + ",\n".join(fields) + "\n}\n", encoding="utf-8")
+        write_whole(path, ("{\n" + ",\n".join(fields) + "\n}\n").encode())
 
 
 def _key(arch: str) -> str:

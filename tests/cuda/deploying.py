@@ -28,12 +28,16 @@ class Job(NamedTuple):
     training: bool = False
 
     def prepared(self, device):
-        """The same model and inputs at each call."""
+        """The same model and inputs at each call, with nothing compiled yet."""
         torch.compiler.reset()
-        torch.manual_seed(0)
+        return self.drawn(device, seed=0)
+
+    def drawn(self, device, seed):
+        """The model and its inputs, with the random values of this seed."""
+        torch.manual_seed(seed)
         model, shapes = self.build()
         dtype = torch.float32 if self.autocast else torch.bfloat16
-        inputs = [random_normal(shape, dtype, device, seed) for seed, shape in enumerate(shapes)]
+        inputs = [random_normal(shape, dtype, device, seed * len(shapes) + at) for at, shape in enumerate(shapes)]
         return model.to(device, dtype).train(self.training), inputs
 
     def step(self, model, inputs, autocast=False):

@@ -1,14 +1,17 @@
 """Reduced versions of the estimated models: recorded with no GPU, precompiled, and run with compilation off."""
 
+from collections import defaultdict
 from functools import partial
+from math import exp, log, sqrt
+from statistics import fmean, stdev
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
+from tests.models.fusion.test_normed_models import joined
 from tests.models.modelling import in_float64, relative_error
-from tests.models.test_normed_models import joined
 from tools.measuring.networks.unet import UNet3d
 
 from .deploying import Job, compiled, precompile, problems_of, recorded, serving
@@ -23,9 +26,10 @@ TORCHS_LAYERS = (
     "extern_kernels.addmm",
 )
 
-# How far our error may be above eager's. Under autocast eager's norms and activations are in float32 too, so both round
-# at nearly the same places, and chance decides: over eight seeds, sd_vae's ratio is 0.88 to 1.13, and 1.00 on average.
-CHANCE = {"bfloat16": 1, "autocast": 1.2}
+# In bfloat16 we round less often than eager does, and one draw of weights and inputs shows it. Under autocast both
+# round at the same places. One draw's ratio of errors then scatters by up to 10%, so the mean of several is tested.
+DRAWS = {"bfloat16": 1, "autocast": 12}
+LARGEST_STANDARD_ERROR = 0.03  # so that scattered errors cannot widen their own limit
 
 
 def resnet():
@@ -106,30 +110,42 @@ def as_estimated(build):
 
 
 @on_cuda
-def served(job):
-    """The problems that ran, and for the results and the gradients our error and eager's, against float64."""
-    exact = job.step(*map(in_float64, job.prepared("cpu")))
-    model, inputs = job.prepared("cuda")
-    eager = job.step(model, inputs, job.autocast)
-    model, inputs = job.prepared("cuda")
+def served(job, draws):
+    """The problems that ran, and our error and eager's against float64, for each draw's results and gradients."""
+    errors = defaultdict(list)
     with serving() as (report, problems):
-        ours, codes = run_and_get_code(job.step, compiled(model, report), inputs, job.autocast)
-    assert codes and not [name for name in TORCHS_LAYERS for code in codes if name in code]
-    errors = {
-        name: [relative_error(joined(each[name]), joined(exact[name])) for each in (ours, eager)] for name in exact
-    }
+        for seed in range(draws):
+            exact = job.step(*map(in_float64, job.drawn("cpu", seed)))
+            eager = job.step(*job.drawn("cuda", seed), job.autocast)
+            model, inputs = job.drawn("cuda", seed)
+            step = partial(job.step, compiled(model, report), inputs, job.autocast)
+            if seed:
+                with torch.compiler.set_stance("fail_on_recompile"):  # so that the code that was checked runs
+                    ours = step()
+            else:
+                ours, codes = run_and_get_code(step)
+                assert codes and not [name for name in TORCHS_LAYERS for code in codes if name in code]
+            for name in exact:
+                errors[name].append([relative_error(joined(each[name]), joined(exact[name])) for each in (ours, eager)])
     return problems, errors
+
+
+def is_no_worse(errors):
+    """Whether our errors are at most eager's, in the geometric mean and within three of its standard errors."""
+    logs = [log(ours / eager) for ours, eager in errors]
+    standard_error = stdev(logs) / sqrt(len(logs)) if len(logs) > 1 else 0
+    print(f"{exp(fmean(logs)):.3f} times eager's, with a standard error of {standard_error:.3f}")
+    return fmean(logs) <= 3 * min(standard_error, LARGEST_STANDARD_ERROR)
 
 
 def check(build, precision, training, folder, monkeypatch):
     job = Job(partial(as_estimated, build), precision == "autocast", training)
     workload = recorded(job, arch="sm_90a")
     precompile(workload, folder, monkeypatch, "--arch", "sm_90a", *["--backward"] * training)
-    problems, errors = served(job)
+    problems, errors = served(job, DRAWS[precision])
     assert problems == problems_of(workload.layers)
-    for name, (ours, eager) in errors.items():
-        print(f"{name} against float64: {ours:.3%}; eager: {eager:.3%}")
-    assert all(ours <= CHANCE[precision] * eager < 0.5 for ours, eager in errors.values())
+    for name, pairs in errors.items():
+        assert max(map(max, pairs)) < 0.5 and is_no_worse(pairs), name
 
 
 @pytest.mark.sampled(default=0, ci=4)

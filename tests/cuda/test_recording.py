@@ -1,6 +1,7 @@
 """What is recorded with no GPU is what runs on CUDA tensors. The compiler is a fake here, and no kernel is launched."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -115,7 +116,10 @@ def cases():
             marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (autocast != training)
             label = f"{name}-{'autocast' if autocast else 'bfloat16'}-{'training' if training else 'inference'}"
             job = Job(partial(layers, name), autocast, training)
-            yield pytest.param(job, id=label, marks=() if (name, autocast, training) in quick else marks)
+            marks = [] if (name, autocast, training) in quick else marks
+            if name == "constants" and torch.__version__ < "2.12":
+                marks.append(pytest.mark.xfail(reason="this torch cannot trace a 0-dim constant on the meta device"))
+            yield pytest.param(job, id=label, marks=marks)
 
 
 @pytest.mark.parametrize("job", list(cases()))
@@ -142,6 +146,38 @@ def test_converted_model_runs_what_was_recorded_under_autocast(name, tmp_path, m
     workload = recorded(job, converted)
     precompile(workload, tmp_path, monkeypatch, "--arch", "sm_90a", "--backward")
     assert problems_served(job, converted) == problems_of(workload.layers)
+
+
+class Special(nn.Module):
+    """A stem, pooling, a pixel shuffle, and layers whose results are read contiguous."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.pooled = nn.Conv2d(3, 64, 7, 2, 3), nn.Conv2d(64, 64, 1)
+        self.shuffled, self.planar = nn.Conv2d(64, 256, 3, padding=1), nn.Conv2d(64, 64, 3, padding=1)
+        self.pointwise = nn.Conv2d(64, 64, 1)
+
+    def forward(self, image, planes):
+        y = self.stem(image).relu()
+        shuffled = F.pixel_shuffle(self.shuffled(y), 2).contiguous(memory_format=torch.channels_last)
+        return self.pooled(y).relu().mean((2, 3)), shuffled, self.planar(y).contiguous(), self.pointwise(planes)
+
+
+def special():
+    return Special(), [(16, 3, 112, 112), (16, 64, 56, 56)]
+
+
+@pytest.mark.slow
+def test_the_special_routes_run_as_they_were_recorded(tmp_path, monkeypatch):
+    workload = recorded(Job(special), arch="sm_90a")
+    precompile(workload, tmp_path, monkeypatch, "--arch", "sm_90a")
+    problems = problems_served(Job(special))
+    assert problems == problems_of(workload.layers)
+    choices = [ck.Registry().lookup(problem).plan.choice for problem in problems]
+    assert {"patch", "by_sample"} <= {choice.route for choice in choices}
+    assert any(choice.kernel.planar for choice in choices if choice.route != "by_sample")
+    assert any(choice.kernel.statistics for choice in choices)
+    assert any(problem.transposed and problem.rank == 3 for problem in problems)  # the shuffle
 
 
 def with_an_eager_frame():
@@ -195,8 +231,10 @@ def test_a_recording_for_one_architecture_serves_another_with_less_fused(tmp_pat
 @on_cuda
 def test_meta_tensors_get_the_types_that_autocast_gives_cuda_tensors():
     """For every op in torch's own lists of what autocast covers."""
-    from torch.testing._internal.autocast_test_lists import AutocastTestLists
     from torch.utils._pytree import tree_leaves, tree_map_only
+
+    with mock.patch("torch.backends.disable_global_flags"):  # or no later test in this process could set cuDNN's
+        from torch.testing._internal.autocast_test_lists import AutocastTestLists
 
     def types(op, arguments, options):
         return [each.dtype for each in tree_leaves(op(*arguments, **options))]
@@ -205,7 +243,8 @@ def test_meta_tensors_get_the_types_that_autocast_gives_cuda_tensors():
     owners = {"torch": torch, "nn": torch._C._nn, "linalg": torch._C._linalg}
     for kind in ("torch_fp16", "torch_fp32", "torch_need_autocast_promote", "nn_fp16", "nn_fp32", "linalg_fp16"):
         for name, arguments, *rest in getattr(lists, kind):
-            if not any(word in name for word in ("cudnn", "_cell", "einsum")):  # CUDA's alone, or listed with no shapes
+            # These run only on CUDA, are listed with no shapes, or have no fake kernel in torch 2.11.
+            if not any(word in name for word in ("cudnn", "_cell", "einsum")) and name != "_convolution":
                 op, options = getattr(owners[kind.partition("_")[0]], name), next(iter(rest), {})
                 with torch._subclasses.FakeTensorMode() as mode, torch.autocast("cuda", torch.float16):
                     expected = types(op, tree_map_only(torch.Tensor, mode.from_tensor, arguments), options)

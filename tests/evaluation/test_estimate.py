@@ -40,9 +40,15 @@ def test_a_fused_activation_saves_one_pass(capsys, tmp_path):
     product = 1.5e-6 + FLOPS / 7e14
     assert result.speedup == pytest.approx((product + 1.5e-6 + (2 * IMAGE_BYTES + BIAS_BYTES) / 3e12) / product)
     printed = capsys.readouterr().out
-    assert printed.startswith("ESTIMATE, not a measurement") and "not charged, since no compiler" in printed
+    assert printed.startswith("ESTIMATE, not a measurement") and "not charged, since compilation is off" in printed
     result.chart(tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_weight_of_over_a_billion_elements_counts_whole_on_both_sides():
+    layer = nn.Linear(1 << 15, 1 << 15, bias=False, dtype=torch.bfloat16, device="meta").eval()
+    result = ck.estimate(layer, torch.empty(512, 1 << 15, dtype=torch.bfloat16, device="meta"))
+    assert totals(result.inductor) == totals(result.ours) == ((1 << 31) + (1 << 26), 1 << 40, 1)
 
 
 class Looping(nn.Module):
@@ -70,13 +76,13 @@ def test_graph_breaks_and_keywords():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
-def test_training_under_autocast_leaves_the_model_alone(device_type):
+@pytest.mark.parametrize("by_argument", [True, False])
+def test_training_under_autocast_leaves_the_model_alone(by_argument):
     layers = nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1)
     model, x = prepared(nn.Sequential(*layers, nn.Dropout()), dtype=torch.float32)
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    with warnings.catch_warnings(action="ignore"), torch.autocast(device_type, torch.bfloat16):
-        result = ck.estimate(model, x)
+    with torch.autocast("cpu", torch.bfloat16, enabled=not by_argument):
+        result = ck.estimate(model, x, autocast=torch.bfloat16 if by_argument else None)
     assert "training step" in result.subject and "autocast to bfloat16" in result.subject
     for charges in (result.inductor, result.ours):
         assert totals(charges)[1] == 5 * FLOPS  # the first layer has no input gradient
@@ -85,7 +91,18 @@ def test_training_under_autocast_leaves_the_model_alone(device_type):
     assert all(each.grad is None for each in model.parameters()) and torch.equal(random, torch.get_rng_state())
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, torch leaves the block as it was written")
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_cuda_autocast_block_is_never_guessed_at(enabled):
+    with warnings.catch_warnings(action="ignore"), torch.autocast("cuda", torch.bfloat16, enabled):
+        with pytest.raises(ValueError, match="pass autocast="):
+            ck.estimate(*prepared(conv_relu(), dtype=torch.float32))
+        with pytest.raises(ValueError, match="pass autocast="), ck.record():
+            pass
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch has one limit for all compilations of a function")
 def test_the_users_compiled_model_keeps_its_graphs_and_its_limit():
     graphs = []
 
@@ -139,6 +156,7 @@ def test_a_launch_hidden_in_an_op_is_charged():
         (lambda x: x, "sm_90a", TypeError, "nn.Module or a method"),
         (nn.LazyLinear(4), "sm_90a", ValueError, "run it once first"),
         (nn.ReLU(), "sm_75", ValueError, "sm_75"),
+        (nn.ReLU(), 90, ValueError, "choose from sm_90a"),
     ],
 )
 def test_bad_input(model, arch, error, message):

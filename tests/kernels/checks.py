@@ -1,6 +1,8 @@
 """Runs a task on guarded tensors and holds it to float64 torch."""
 
 from dataclasses import replace
+from math import inf, nan
+from random import Random
 
 from cute_kernels import planning
 from cute_kernels.planning.gemm.configurations import Configuration
@@ -19,6 +21,15 @@ def check_exact(gpu, task, choice=None, inputs=None, seed=0, scalars=()):
     results = bind(task, inputs, choice=choice)(inputs, scalars)
     for actual, expected in zip(results, reference(task, inputs, scalars), strict=True):
         assert_exact(actual, expected)
+
+
+def spoil_edges(tensor):
+    """Puts a NaN or an infinity in each channel of the first sample: at two corners, and then at or near the edges."""
+    random = Random(0)
+    for channel in range(tensor.shape[1]):
+        near = [random.choice([0, 0, 1, 2, extent // 2, -3, -2, -1, -1]) % extent for extent in tensor.shape[2:]]
+        pixel = [-channel] * len(near) if channel < 2 else near
+        tensor[(0, channel, *pixel)] = random.choice([nan, inf, -inf])
 
 
 def choice_with(task, gpu, route=None, splits=1, stages=None, **wanted):

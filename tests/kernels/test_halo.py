@@ -84,6 +84,7 @@ KERNELS = {
     "upsampling": (Forward, layer(64, 32, 4, 4, stride=2, transposed=True, **FUSED), {}),
     "groups of 8": (Forward, layer(72, 72, 3, 3, groups=9, **FUSED), {}),
     "prologue": (Forward, normed(layer(40, 32, 3, 3, bias=True)), {"route": "halo_fed"}),
+    "upsampled part": (Forward, layer(104, 32, 3, 3, cat_at=64, cat_scales=(2, 1), **FUSED), {"route": "halo_fed"}),
 }
 RARER = {
     "long 1D": (InputGradient, layer(24, 72, 11, dilation=5), {"tile_m": 384}),
@@ -104,6 +105,18 @@ RARER = {
         Forward,
         normed(layer(32, 32, 3, **FUSED)),
         {"route": "halo_fed", "tile_m": 256, "pingpong": True},
+    ),
+    "upsampled second part": (
+        Forward,
+        normed(layer(72, 48, 3, 3, cat_at=32, cat_scales=(1, 2))),
+        {"route": "halo_fed"},
+    ),
+    "upsampled part, 1D": (Forward, layer(96, 64, 5, cat_at=64, cat_scales=(2, 1), dilation=3), {"route": "halo_fed"}),
+    "upsampled part, 1x1": (Forward, layer(192, 64, 1, 1, cat_at=128, cat_scales=(2, 1)), {"route": "halo_fed"}),
+    "upsampled part, sliding": (
+        Forward,
+        layer(64, 16, 3, 3, 3, cat_at=32, cat_scales=(1, (2, 1, 2))),
+        {"route": "halo_fed", "slides": True},
     ),
     "prologue, 1x1": (Forward, normed(layer(64, 24, 1, 1)), {"route": "halo_fed"}),
     "prologue, upsampling": (Forward, normed(layer(32, 16, 4, 4, stride=2, transposed=True)), {"route": "halo_fed"}),
@@ -274,3 +287,11 @@ def test_epilogues(name):
     task = Forward(ConvProblem((2, 16, 7, 18), (features, 16, 3, 3), padding=1, epilogue=epilogue, operands=operands))
     with on_gpu(sm_count=2) as gpu:
         check(gpu, task, halo_choice(task, gpu, tile_m=128), scalars=(3.0,))
+
+
+@pytest.mark.parametrize("channels", [16, 32])
+def test_a_bare_layer_rounds_its_sums_after_the_last_wgmma(channels):
+    """With so short an epilogue, the compiler moves the rounding above the wait unless it is tied to it."""
+    task = Forward(resized(layer(channels, channels, 3, 3), 1, 8, 8, padding=1))
+    with on_gpu() as gpu:
+        check(gpu, task, halo_choice(task, gpu, tile_m=128, tile_n=channels, pingpong=False))

@@ -299,4 +299,4 @@ def test_each_block_and_sample_that_meet_have_a_slot_of_their_own():
         assert {(each, sample) for each in blocks for sample in range(*slots.samples_of(each))} == meeting
         assert {(each, sample) for sample in range(samples) for each in range(*slots.blocks_of(sample))} == meeting
         assert max(Counter(sample for _, sample in meeting).values()) <= slots.most_per_sample
-        assert len({slots.slot(0, *pair) for pair in meeting} & set(range(slots.per_layer))) == len(meeting)
+        assert len({slots.slot(0, *pair) for pair in meeting} & set(range(slots.per_phase))) == len(meeting)

@@ -1,7 +1,6 @@
 """The weight gradient with a halo, held bit for bit to float64 torch. Both inputs have NaN in all their gaps."""
 
 from dataclasses import replace
-from math import nan
 from random import Random
 
 import pytest
@@ -10,9 +9,9 @@ from cute_kernels import planning
 from cute_kernels.architectures import Gpu
 from cute_kernels.problems import ConvProblem
 from cute_kernels.problems.tasks import WeightGradient
-from cute_kernels.runtime import bind
 from cute_kernels.stored import from_json, to_json
-from tests.harness import on_gpu, reference, task_inputs
+from tests.harness import on_gpu, task_inputs
+from tests.kernels.checks import spoil_edges
 from tests.kernels.test_halo import bordered, check, layer, resized
 
 # Each layer, with the channels and features of its tile on Hopper.
@@ -52,15 +51,31 @@ def test_one_kernel_serves_every_size_and_padding(name, arch):
             check(gpu, task, choice, list(map(bordered, task_inputs(task, gpu.device, seed=seed))))
 
 
-def test_a_nan_stays_in_its_channel():
-    """At the image's border it reaches all that channel's taps, and in torch only some."""
-    task = WeightGradient(resized(KERNELS["3D"][0], 1, 3, 8, 16, padding=1))
-    with on_gpu(sm_count=1) as gpu:
-        gradient, image = inputs = task_inputs(task, gpu.device)
-        gradient[0, 7, 1, 4, 4] = image[0, 3, 1, 4, 4] = image[0, 5, 0, 0, 0] = nan
-        (actual,) = bind(task, inputs, choice=next(choices(task, gpu.description)))(inputs)
-    (expected,) = reference(task, inputs)
-    assert actual.isnan().flatten(2).any(2).cpu().equal(expected.isnan().flatten(2).any(2).cpu())
+# Each is a kernel of KERNELS, with the extents and the padding of a layer.
+EDGES = {
+    "ragged tiles": ("2D", (21, 19), 1),
+    "whole tiles": ("2D", (24, 16), 1),
+    "no padding": ("2D", (18, 20), 0),
+    "full padding": ("2D", (14, 14), 2),
+    "outputs that read only padding": ("2D", (11, 9), [(4, 12), (3, 4)]),
+    "3D": ("3D", (2, 9, 17), 1),
+    "1D": ("1D, ragged blocks", (150,), [(7, 2)]),
+    "pixels that no tap reads": ("odd channels", (5, 10), 0),
+    "transposed": ("transposed", (10, 15), 1),
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
+@pytest.mark.parametrize("name", EDGES)
+def test_nan_and_infinity_reach_the_taps_that_they_reach_in_torch(name, arch):
+    kernel, extents, padding = EDGES[name]
+    task = WeightGradient(resized(KERNELS[kernel][0], 1, *extents, padding=padding))
+    with on_gpu(arch, sm_count=2) as gpu:
+        choice = next(choices(task, gpu.description))
+        for position in range(2):
+            inputs = task_inputs(task, gpu.device)
+            spoil_edges(inputs[position])
+            check(gpu, task, choice, list(map(bordered, inputs)))
 
 
 @pytest.mark.parametrize("shape", [(2, 32, 128, 128, 128), (128, 64, 56, 56), (8, 32, 220416)], ids=str)

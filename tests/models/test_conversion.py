@@ -212,3 +212,8 @@ def test_layer_that_tuning_measured_as_slower_stays_on_torch(tmp_path, monkeypat
             ck.Registry(tmp_path).tunings.put(Tuned(task, where.arch.name, where.sm_count, choice, ours_us, 12))
             forget_plans()
             assert (decision_by_both_routes(ck.revert(layer), x).reason, len(gpu.launches)) == (reason, launches)
+
+
+def test_what_is_no_module_is_refused():
+    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
+        ck.convert(nn.Linear(8, 8).forward)

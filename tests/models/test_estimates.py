@@ -43,6 +43,7 @@ NCHW = {"input", "weight", "product"}
         ("sm_90a", Forward(NARROW), NCHW, False),  # cuDNN makes the same copies
         ("sm_90a", Forward(WIDE_TF32), NCHW, True),
         ("sm_90a", Forward(replace(NARROW, weight=(64, 1, 3, 3), groups=64)), NCHW, False),  # it has no estimate
+        ("sm_90a", Forward(ConvProblem((32, 58, 56, 56), (58, 1, 3, 3), groups=58)), set(), True),  # all is copied
     ],
 )
 def test_what_stays(arch, task, strided, stays):

@@ -11,9 +11,9 @@ from torch.export import Dim
 import cute_kernels as ck
 from tests.harness import on_gpu, random_normal
 
+from .fusion.test_fusion import geglu, snake, tokens_to_image
 from .modelling import Block, assert_matches, calls, in_float64
 from .test_backend import residual_block
-from .test_fusion import geglu, snake, tokens_to_image
 
 
 def saved_and_loaded(program):

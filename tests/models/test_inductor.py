@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache, run_and_get_code
@@ -11,7 +12,7 @@ import cute_kernels as ck
 from cute_kernels import planning
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.registry.records import Tuned
-from tests.harness import on_gpu, random_normal
+from tests.harness import on_gpu, random_normal, small_integers
 
 from .modelling import Block, assert_matches, in_float64
 
@@ -81,3 +82,18 @@ def test_result_that_feeds_a_concatenation_is_written_into_its_slice(dynamic):
         assert len(gpu.launches) == 3
     assert_matches(actual, joined(in_float64(model), in_float64(x)), roundings=3)
     assert code.count("torch.ops.cute_kernels.conv_into.default(") == 2
+
+
+@pytest.mark.slow
+def test_a_max_pool_s_gradient_is_gathered():
+    """Small integers, so that the forward pass is exact and both sides pick the same maxima."""
+    torch._dynamo.reset()
+    with on_gpu() as gpu:
+        model = nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.MaxPool2d(3, 2, 1))
+        model[0].weight.data.copy_(small_integers((16, 16, 1, 1), seed=1))
+        exact, x = in_float64(model), small_integers((2, 16, 7, 6), device=gpu.device)
+        compiled = torch.compile(model.to(gpu.device, torch.bfloat16), backend="cute_kernels")
+        _, codes = run_and_get_code(lambda: compiled(x).sum().backward())
+    exact(in_float64(x)).sum().backward()
+    assert_matches(model[0].weight.grad, exact[0].weight.grad, roundings=1)
+    assert len(codes) == 2 and "scatter_add" not in codes[1] and "atomic_add" not in codes[1]

@@ -1,6 +1,7 @@
 """The ops under opcheck, torch.compile and torch.export."""
 
 import io
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -169,12 +170,30 @@ def test_autocast_odd_shapes_and_unbatched_inputs_compile_without_a_break():
     assert (result.shape, result.dtype) == ((14,), torch.get_autocast_dtype("cuda"))
 
 
-def test_compiling_an_epilogue_leaves_dynamos_tables_as_they_were():
-    before, tensors = set(get_overridable_functions()), integers("meta", ROWS, MATRIX, grad=False)
-    for epilogue in (F.hardswish, lambda y: torch.where(~(y > 0), y, torch.tensor(2.0))):
-        torch.compiler.reset()
-        torch.compile(lambda x, w, fn=epilogue: ck.linear(x, w, epilogue=fn), backend="eager")(*tensors)
-        assert get_overridable_functions() == before
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_dynamos_table_is_as_it_was_whenever_another_thread_could_trace(breaks, fullgraph):
+    before, seen = set(get_overridable_functions()), []
+
+    @torch.compiler.disable
+    def look():
+        seen.append(set(get_overridable_functions()))
+
+    def epilogue(y):
+        if breaks:
+            look()
+        return F.hardswish(y)
+
+    def backend(graph, inputs):
+        look()
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, w: ck.linear(x, w, epilogue=epilogue), backend=backend, fullgraph=fullgraph)
+    with pytest.raises(torch._dynamo.exc.Unsupported) if breaks and fullgraph else nullcontext():
+        compiled(*integers("meta", ROWS, MATRIX, grad=False))
+    look()
+    assert all(table == before for table in seen)
 
 
 @pytest.mark.slow  # it builds C++

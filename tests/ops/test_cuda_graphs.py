@@ -55,7 +55,12 @@ def captured_ops(use, values, backend, train):
     ("use", "backend", "train"),
     [
         ("factor", "inductor", True),
-        ("host tensor", "inductor", False),
+        pytest.param(
+            "host tensor",
+            "inductor",
+            False,
+            marks=pytest.mark.xfail(torch.__version__ < "2.12", reason="this Inductor moves the scalar to the GPU"),
+        ),
         ("factor", "cute_kernels", False),
         ("alpha", "inductor", False),
     ],

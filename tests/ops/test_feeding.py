@@ -52,34 +52,43 @@ def test_the_op_computes_and_records_its_problem():
 
 @pytest.mark.parametrize(
     "changes",
-    [{"prologue": None, "prologue_operands": ()}, {"weight": (20, 1, 3, 3), "groups": 20}],
-    ids=["cat", "depthwise"],
+    [
+        {"prologue": None, "prologue_operands": ()},
+        {"weight": (20, 1, 3, 3), "groups": 20},
+        {"cat_scales": (2, 1)},
+        {"cat_scales": (1, (1, 2)), "prologue": None, "prologue_operands": ()},
+    ],
+    ids=["cat", "depthwise", "first part upsampled", "second part upsampled"],
 )
 def test_any_route_is_fed_by_a_pass(changes):
     with on_gpu(sm_count=2) as gpu:
         check_exact(gpu, Forward(replace(PROBLEM, **changes)))
 
 
-def test_torch_equivalents():
-    task = Forward(PROBLEM)
+@pytest.mark.parametrize("scales", [(), (2, 1)])
+def test_torch_equivalents(scales):
+    task = Forward(replace(PROBLEM, cat_scales=scales))
     inputs = task_inputs(task)
     (expected,) = reference(task, inputs)
     assert_exact(integer_reference(task, inputs)[0], expected)
     assert_exact(torch_equivalent(task, inputs)[0], expected)
 
 
-def test_stored_forms():
-    assert from_json(to_json(PROBLEM)) == PROBLEM
-    assert not {"prologue", "prologue_operands", "cat_at"} & set(to_json(PROBLEM.bare()))
-    written = layer_to_json(Layer(PROBLEM))
+@pytest.mark.parametrize("problem", [PROBLEM, replace(PROBLEM, cat_scales=(1, (2, 1)))])
+def test_stored_forms(problem):
+    assert from_json(to_json(problem)) == problem
+    assert not {"prologue", "prologue_operands", "cat_at", "cat_scales"} & set(to_json(problem.bare()))
+    written = layer_to_json(Layer(problem))
     written["prologue_operands"] = [{"shape": list(each["shape"])} for each in written["prologue_operands"]]
-    assert layer_from_json(written).problem == PROBLEM
+    assert layer_from_json(written).problem == problem
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"cat_at": 20}, "cat_at must be below"),
+        ({"cat_scales": (2, 1), "cat_at": 0}, "cat_scales needs cat_at"),
+        *(({"cat_scales": scales}, "cat_scales must") for scales in (2, "21", (2,), (2, 2), (3, 1), (0, 2), (2.0, 1))),
         ({"prologue": GATE}, "prologue must be one expression"),
         ({"prologue": operand(2)}, "prologue must be one expression"),
         ({"prologue": None}, "need a prologue"),

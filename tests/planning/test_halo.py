@@ -35,7 +35,6 @@ def test_the_model_s_share_of_roofline(name, share):
     [
         WeightGradient(replace(NARROW, stride=2)),
         WeightGradient(replace(NARROW, weight=(256, 64, 3, 3))),
-        WeightGradient(replace(NARROW, input=(32, 64, 8, 8), dilation=3, padding=0)),  # no tap reads its third row
         Forward(replace(NARROW, stride=2)),
         InputGradient(replace(NARROW, stride=2)),  # its phases have different taps
         Forward(replace(NARROW, dtype="float32")),

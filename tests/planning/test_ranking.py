@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES, Gpu
-from cute_kernels.epilogue import ACCUMULATOR, MEAN, VARIANCE, Result
+from cute_kernels.epilogue import ACCUMULATOR, MEAN, SUM, VARIANCE, Result, operand
 from cute_kernels.planning.ranking import MARGIN
 from cute_kernels.problems import ConvProblem, LinearProblem
 from cute_kernels.problems.tasks import Forward
+from cute_kernels.problems.tensor_type import TensorType
 from tests.kernels.checks import three_passes
 
 from .test_planner import conv_problems
@@ -63,3 +64,13 @@ def test_statistics_and_norms_are_charged(input):
     summed, centred = (seconds(y, Result(y, "bfloat16", "pixels", finish)) for finish in (MEAN, VARIANCE))
     assert seconds(y) + launch < summed < centred
     assert seconds(y) < seconds(Result(y, "bfloat16", "channels", y - MEAN))
+
+
+def test_a_wide_result_is_not_cut_into_half_sectors():
+    """This epilogue leaves registers only for the smallest tiles, of 256 by 8 or 64 by 32."""
+    product, channels = (128, 256, 56, 56), (1, 256, 1, 1)
+    operands = (*[TensorType(product, "bfloat16")] * 3, *[TensorType(channels, "float32")] * 10)
+    tree = sum(map(operand, range(len(operands))), ACCUMULATOR)
+    sums = [Result(tree * operand(index), "float32", over="batch", finish=SUM) for index in range(3)]
+    problem = ConvProblem((128, 64, 56, 56), (256, 64, 1, 1), epilogue=(tree, *sums), operands=operands)
+    assert planning.plan(Forward(problem), Gpu.named("sm_90a")).launches[0].spec.tile_n >= 16

@@ -7,6 +7,7 @@ import pytest
 
 from cute_kernels import planning
 from cute_kernels.architectures import ARCHITECTURES, Gpu
+from cute_kernels.epilogue import ACCUMULATOR
 from cute_kernels.layouts.im2col import Axis
 from cute_kernels.problems import ConvProblem
 from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
@@ -29,7 +30,8 @@ def check_counts(arch, task, choice):
     for planned, ran in zip(bound.plan.launches, gpu.launches, strict=True):
         spec, counted = planned.spec, (ran.traffic.l2_bytes, ran.traffic.shared_bytes)
         expected = planned.traffic.l2_bytes, planned.traffic.shared_bytes
-        if getattr(spec, "halo", None) and spec.halo.prologue is not None:  # the plan counts the skipped padding
+        rewrites = getattr(spec, "halo", None) and spec.halo.prologue not in (None, ACCUMULATOR)
+        if rewrites:  # the plan counts the padding that the prologue skips
             assert counted[0] == expected[0] and 0.9 * expected[1] < counted[1] < expected[1]
         elif getattr(spec, "mainloop", "") == "tcgen05":  # the plan leaves out the word that holds its allocation
             assert counted[0] == expected[0] and 0 < counted[1] - expected[1] <= 4 * spec.threads * planned.grid
@@ -44,6 +46,16 @@ def check_counts(arch, task, choice):
 def test_every_kind_of_kernel(arch):
     for task, choice in sample_choices(ARCHITECTURES[arch], "bfloat16"):
         check_counts(arch, task, choice)
+
+
+@pytest.mark.sampled(default=1, ci=4)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
+@pytest.mark.parametrize("taps", [(3, 3), (5,)])
+def test_a_halo_s_weight_gradient_at_the_edges(arch, taps):
+    for pixels, padding in (((27, 18), 1), ((16, 5), 0), ((3, 9), 3)) if len(taps) > 1 else (((300,), 2), ((128,), 2)):
+        task = WeightGradient(ConvProblem((2, 32, *pixels), (32, 32, *taps), padding=padding))
+        choices = planning.choices(task, Gpu.named(arch, 4))
+        check_counts(arch, task, next(choice for choice in choices if choice.route == "halo"))
 
 
 @pytest.mark.sampled(default=1)

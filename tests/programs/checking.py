@@ -158,6 +158,7 @@ def _fusions(layer):
         "norm over channels": any(each.over == "channels" for each in results),
         "prologue": getattr(problem, "prologue", None) is not None,
         "input in two parts": getattr(problem, "cat_at", 0) > 0,
+        "upsampled part": bool(getattr(problem, "cat_scales", ())),
         **{name: name in layer.fused for name in ("upsample", "pad", "batch_norm", "sums", "pixel_shuffle")},
     }
     fused = [f"fused {kind}" for kind, present in kinds.items() if present]

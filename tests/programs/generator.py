@@ -12,7 +12,7 @@ from .running import Call, run
 from .steps.norms import NORMS
 from .steps.pointwise import POINTWISE, activation, residual, scale_and_shift, with_float
 from .steps.products import PRODUCTS, conv, conv_of_three_taps
-from .steps.shapes import RESIZES, VIEWS, cat, pad, upsample
+from .steps.shapes import RESIZES, VIEWS, cat, pad, skip_connection, upsample
 
 # Tracing a backward pass, symbolic sizes or a changing float costs several times the rest, so only these shares do.
 BACKWARD_SHARE, DYNAMIC_SHARE, FLOAT_SHARE = 0.3, 0.15, 0.1
@@ -96,7 +96,8 @@ def _two_sizes(d, shape):
 def _block(d, is_image, floats):
     """A product with steps before and after it, as one table of weighted choices for each step."""
     product = PRODUCTS | {conv: 40} if is_image else PRODUCTS
-    normed, activated, joined = [NORMS, {activation: 1}], [{activation: 3, scale_and_shift: 1}], [{cat: 1}]
+    normed, activated = [NORMS, {activation: 1}], [{activation: 3, scale_and_shift: 1}]
+    joined = [{cat: 2, skip_connection: 1}]
     if d.sometimes(0.75 if is_image else 0.2):
         feed = d.pick(
             normed, normed, activated, activated, joined, joined + normed, joined + activated, [POINTWISE], []

@@ -16,13 +16,14 @@ from cute_kernels.architectures import Gpu
 from cute_kernels.errors import UnsupportedProblem
 from cute_kernels.layouts.arithmetic import Unsigned
 from cute_kernels.layouts.tensor_map import Box, TiledMap
+from cute_kernels.ops import launching
 from cute_kernels.planning.plans import Choice, Launch, MapArgument, Placement, Plan
 from cute_kernels.planning.region import Pointer
 from cute_kernels.problems import LinearProblem
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.registry import Registry
-from cute_kernels.runtime import bind, cache, forget_plans, run
+from cute_kernels.runtime import bind, cache, forget_plans
 from cute_kernels.runtime.active import use_driver
 from cute_kernels.runtime.driver import Geometry
 from cute_kernels.runtime.parameters import ParameterBlock
@@ -33,6 +34,11 @@ MAP = TiledMap(element="uint16", extents=(8, 4), strides=(16,), element_strides=
 ARGUMENTS = (-3, MapArgument(MAP, Pointer(0, 16)), Pointer(2, 4), 2**40, MapArgument(MAP, Pointer(1, 0)), Pointer(3, 0))
 SIZES = (4, 128, 8, 8, 128, 8)
 TASK = Forward(LinearProblem((1, 8), (8, 8)))
+
+
+def run(task, tensors):
+    """Through the cache of plans, as the ops do."""
+    return launching._launch(task, lambda: task, tensors)
 
 
 class Spec(KernelSpec):

@@ -83,6 +83,15 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
         ck.load(tmp_path / "absent.pt2", "cpu")
 
 
+def test_a_program_from_a_later_torch_is_not_called_damaged(tmp_path):
+    with zipfile.ZipFile(FORMAT_1) as old, zipfile.ZipFile(tmp_path / "later.pt2", "w") as new:
+        for name in old.namelist():
+            content = old.read(name)
+            new.writestr(name, content.replace(b'"major": ', b'"major": 9') if "models/" in name else content)
+    with pytest.raises(ValueError, match="Use the version of torch that saved it"):
+        ck.load(tmp_path / "later.pt2", "cpu")
+
+
 def test_a_failed_save_leaves_the_earlier_file(compiled, tmp_path, monkeypatch):
     program, path = exported(*linear()), tmp_path / "model.pt2"
     ck.save(program, path)

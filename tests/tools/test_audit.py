@@ -10,6 +10,7 @@ from cute_kernels.registry import Registry
 from cute_kernels.registry.build import Kernel
 from cute_kernels.workloads import Layer, Workload
 from tools import audit
+from tools.command import run_command
 from tools.sass import rules, slowness
 
 pytest.importorskip("cutlass")
@@ -20,7 +21,7 @@ NORM = Result(Y, "bfloat16", "channels", Y - MEAN)
 
 def status_of(*arguments):
     with pytest.raises(SystemExit) as ending:
-        audit.main([*arguments])
+        run_command(audit.audit, arguments)
     return ending.value.code
 
 

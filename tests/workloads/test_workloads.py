@@ -34,6 +34,14 @@ def test_a_built_in_workload_survives_saving(name, path):
     assert (load(path).layers, load(path).source) == (workload.layers, workload.source)
 
 
+def test_saving_expands_the_home_folder_and_names_the_users_path_in_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    load("vit_b16").save("~/model.json")
+    assert load(tmp_path / "model.json").layers == load("vit_b16").layers
+    with pytest.raises(FileNotFoundError, match=r"'~/absent/model\.json'"):
+        load("vit_b16").save("~/absent/model.json")
+
+
 def test_there_are_eleven_built_in_workloads():
     assert len(built_in_names()) == 11
 

@@ -27,7 +27,7 @@ _FIELDS = ("arch", "sm_count", "commit", "package", "sources", "steps", "workloa
 
 
 def pack(folder: Path, registry: Registry, manifest: Row) -> int:
-    """Takes the registry's current kernels, and returns their number. A rehearsal runs other architectures' too."""
+    """Packs the registry's current kernels, and returns their number. A rehearsal needs every architecture's."""
     entries = [entry for entry in registry.entries if entry.state is State.OK]
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / _ARCHIVE) as private, tarfile.open(private, "w:xz") as archive:
@@ -45,7 +45,7 @@ def read_manifest(folder: Path) -> Row:
 
 
 def unpack(folder: Path, destination: Path) -> Row:
-    """Returns the manifest. It names the commit, since an uploaded copy has no history."""
+    """Extracts the kernels, and returns the manifest. That names the commit, since an uploaded copy has no history."""
     manifest = read_manifest(folder)
     if manifest["sources"] != source_digest():
         raise BadInput(f"the kernels' source has changed since {folder} was prepared; prepare it again")
@@ -59,14 +59,14 @@ def unpack(folder: Path, destination: Path) -> Row:
 
 
 def upload_bytes(folder: Path) -> int:
-    """Of the folder, and of the checkout's files that git does not ignore."""
+    """The size of the folder, plus that of the checkout's files that git does not ignore."""
     listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     paths = {CHECKOUT / name for name in listed.split("\0")} | set(folder.resolve().rglob("*"))
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def _commit_to_record(folder: Path) -> str:
-    """The earlier one if the package is the same, so that mending a test does not cost the results so far."""
+    """Keeps the earlier commit if the package is unchanged, so that fixing a test does not discard the results."""
     with suppress(BadInput):
         earlier = read_manifest(folder)
         if earlier["package"] == package_digest() and "dirty" not in earlier["commit"]:

@@ -41,7 +41,7 @@ FEATURES = (*_IN_PTX, "cluster", *_ON_AN_AXIS)
 
 
 class Blocked(Exception):
-    """Not a fault of the test or the measurement that meets it."""
+    """A launch needs a feature whose smoke test failed. The test or measurement that asked for it is not at fault."""
 
 
 class Gate:

@@ -41,7 +41,7 @@ class Ledger:
         return {name: found[name] for name in (PASSED, FAILED, SKIPPED, BLOCKED, NEVER_RAN)}
 
     def forget(self, *states: str) -> None:
-        """The step's lines with these states, or by default all of them. Only while no test runs."""
+        """Removes the step's lines with these states, or by default all of them. Call it only while no test runs."""
         kept = [event for event in self._events() if event[0] != self.step or event[1] not in (states or STATES)]
         with replacing(self.path) as private:
             private.write_text(_lines(kept))
@@ -53,7 +53,7 @@ class Ledger:
 
 
 def feature_of(test: str) -> str:
-    """From a smoke test's node id."""
+    """The feature that a smoke test probes, from its node id."""
     return test.partition("[")[0].rpartition("::test_")[2]
 
 

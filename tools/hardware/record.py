@@ -47,7 +47,7 @@ class Record:
         write_json(self._check, self.data)
 
     def copy_from(self, other: "Record") -> None:
-        """In place of this folder's results. The copies can be written, even if the originals cannot."""
+        """Replaces this folder's results with the other's. The copies are writable, even if the originals are not."""
         if other.folder != self.folder and other._check.exists():
             self._clear()
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ class Record:
 
     @property
     def gpu(self) -> str:
-        """The latest."""
+        """The name of the GPU of the latest run."""
         return self.data["gpus"][-1]
 
     def benchmark(self, gpu: str) -> Path:
@@ -72,7 +72,7 @@ class Record:
         return self.row(step).get("outcome")
 
     def put(self, step: str, outcome: str, seconds: float, detail: str) -> None:
-        """The seconds are added to the step's earlier ones."""
+        """Stores a step's outcome, and adds the seconds to those of its earlier runs."""
         seconds = round(seconds + self.row(step).get("seconds", 0))
         rows = {row["step"]: row for row in self.data["steps"]}
         rows[step] = {"step": step, "outcome": outcome, "gpu": self.gpu, "seconds": seconds, "detail": detail}

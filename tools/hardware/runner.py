@@ -24,7 +24,7 @@ from .schedule import turns
 from .steps import REHEARSED_QUOTA, SANITIZER, TUNING_CANDIDATES, WINDING_UP_SECONDS, Step, Tests, Timings, environment
 
 _NAMED_FAILURES = 8
-# Its summary would not do, since a process that is cut short prints none.
+# Matches single findings as well as the summary, which a process that is cut short never prints.
 _SANITIZER_FINDING = re.compile(r"={9} (Invalid .*|ERROR SUMMARY: [1-9].*)")
 _HIDDEN = ("cutlass", "typer", "hypothesis")  # in a rehearsal, since a GPU host need not have them
 _PROBE = """
@@ -35,7 +35,7 @@ print(json.dumps([gpu.name, [gpu.major, gpu.minor], gpu.multi_processor_count]))
 
 
 def local_gpu_name(manifest: Row) -> str:
-    """Without this check, the tests would quietly run in the simulator."""
+    """Also checks that it is the GPU that was prepared for. With no GPU, the tests would quietly be simulated."""
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]

@@ -26,7 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class Watchdog:
-    """In the process that runs the tests."""
+    """Skips the tests that already have an outcome, and ends the process when a test hangs or loses the GPU."""
 
     def __init__(self, kept: ledger.Ledger, output: int) -> None:
         self._ledger, self._output = kept, output

@@ -13,6 +13,7 @@ from torch import Tensor
 from cute_kernels.architectures import Gpu
 from cute_kernels.runtime.active import active_driver
 from cute_kernels.tuning.timer import Contender, GraphClock, Timer
+from cute_kernels.tuning.torch_equivalent import cudnn_autotuning
 
 from ..hardware.features import gated
 from .results import REHEARSAL
@@ -83,20 +84,16 @@ class Bench:
 @contextmanager
 def open_bench(rehearse_arch: str | None = None) -> Iterator[Bench]:
     """Torch is at its best inside: cuDNN times its algorithms, and nothing records gradients."""
-    earlier, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        with torch.no_grad():
-            if rehearse_arch is None:
-                clock = GraphClock()
-                with gated():
-                    yield Bench(Timer(clock), Timer(clock, max_calls=1))
-            else:
-                simulator, timer = importlib.import_module("tests.simulator"), Timer(StoppedClock(), max_calls=1)
-                scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # see tests/conftest.py
-                with simulator.simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT), scalar, gated():
-                    yield Bench(timer, timer)
-    finally:
-        torch.backends.cudnn.benchmark = earlier
+    with cudnn_autotuning(), torch.no_grad():
+        if rehearse_arch is None:
+            clock = GraphClock()
+            with gated():
+                yield Bench(Timer(clock), Timer(clock, max_calls=1))
+        else:
+            simulator, timer = importlib.import_module("tests.simulator"), Timer(StoppedClock(), max_calls=1)
+            scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # see tests/conftest.py
+            with simulator.simulated_gpu(rehearse_arch, REHEARSAL_SM_COUNT), scalar, gated():
+                yield Bench(timer, timer)
 
 
 def rounded(microseconds: float) -> float:

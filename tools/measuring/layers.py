@@ -15,7 +15,7 @@ from cute_kernels import planning
 from cute_kernels.architectures import Gpu
 from cute_kernels.planning.plans import Choice
 from cute_kernels.problems import ConvProblem, Problem
-from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
+from cute_kernels.problems.tasks import Forward, InputGradient, ProductTask, WeightGradient
 from cute_kernels.problems.tensor_type import DTYPE_BYTES
 from cute_kernels.registry import Registry, Request
 from cute_kernels.registry.build import Kernel, kernels_for
@@ -25,21 +25,22 @@ from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.stored import to_json
 from cute_kernels.tuning.rival import rival
 from cute_kernels.tuning.timer import Contender
-from cute_kernels.tuning.torch_equivalent import ProductTask, empty_like_task, torch_equivalent, torch_settings
+from cute_kernels.tuning.torch_equivalent import empty_like_task, torch_equivalent, torch_settings
 from cute_kernels.tuning.trial import Trial, replay_fault
 from cute_kernels.tuning.tuner import fill_for_timing, tune_task
 from cute_kernels.workloads import Layer
+from cute_kernels.workloads.descriptions import describe
 
 from .bench import Bench, WrongResult, rounded
 
-# How much a measurement of each variant is worth. Times a layer's share of its model, that orders a run.
+# The weight of each variant. Measurements are ordered by this times the layer's share of its model's time.
 VARIANTS = {"bare": 16, "fused": 4, "forward_backward": 3, "nchw": 1, "tf32": 1, "mma_double": 0.5, "mma_single": 0.5}
 TUNED_VARIANTS = ("bare", "fused")
 NARROW_CHANNELS = 64
 _LEAST_SHARE = 0.02  # the smallest layer still counts in a geometric mean
 _MAINLOOP_VARIANTS = ("mma_single", "mma_double")
 _READS = {Forward: (0, 1), InputGradient: (2, 1), WeightGradient: (2, 0)}  # of (input, weight, the result's gradient)
-# Assumed, to fit a run to its time.
+# Assumed durations, from which `prepare` works out how many layers fit a step's slot.
 _RACE_SECONDS = 1.0  # to plan, capture and warm up again
 _CALLS_IN_A_RACE = 1000  # at roofline speed: the rounds of every contender, and cuDNN's trials of slow algorithms
 _INDUCTOR_SECONDS = 3.0  # for one pointwise kernel
@@ -58,7 +59,7 @@ class LayerJob:
     @property
     def fields(self) -> dict[str, Any]:
         key = f"{self.workload}/{self.variant}/{fingerprint(to_json(self.problem, by_fields=True))[:12]}"
-        named = {"workload": self.workload, "variant": self.variant, "layer": _label(self.problem)}
+        named = {"workload": self.workload, "variant": self.variant, "layer": describe(self.problem)}
         return {"key": key, **named, "dtype": self.problem.dtype, "count": self.count}
 
     @property
@@ -66,7 +67,7 @@ class LayerJob:
         return _tasks(self.problem, self.variant)
 
     def choice(self, gpu: Gpu) -> Choice | None:
-        """The best with the variant's mainloop, if it names one and there is such a choice."""
+        """The best choice with the variant's mainloop. None if the variant names none, or no choice has it."""
         if self.variant in _MAINLOOP_VARIANTS:
             for choice in planning.choices(self.tasks[0], gpu):
                 kernel = choice.kernel
@@ -181,7 +182,7 @@ def shrunk(layer: Layer) -> Layer:
 
 
 def _as_variant(problem: Problem, variant: str, gpu: Gpu) -> Iterator[Problem]:
-    """Nothing, if the variant does not apply."""
+    """Yields the problem as the variant times it, or nothing if the variant does not apply."""
     bare = problem.bare()
     if isinstance(bare, ConvProblem):
         bare = replace(bare, memory_format="contiguous" if variant == "nchw" else "channels_last")
@@ -239,16 +240,6 @@ def _planned(task: ProductTask, choice: Choice, gpu: Gpu) -> dict[str, Any]:
 def _entry(choice: Choice, predicted_us: float | None) -> dict[str, Any]:
     """With the task and the GPU, this is all that the cost model takes, so it can be fitted to the results."""
     return {"choice": to_json(choice), "predicted_us": predicted_us and rounded(predicted_us)}
-
-
-def _label(problem: Problem) -> str:
-    words = ["linear", "x".join(map(str, problem.input)), "*", "x".join(map(str, problem.weight))]
-    if isinstance(problem, ConvProblem):
-        words[0] = f"conv{'_transpose' * problem.transposed}{problem.rank}d"
-        for name, values in (("stride", problem.stride), ("dilation", problem.dilation), ("groups", [problem.groups])):
-            if set(values) != {1}:
-                words.append(f"{name}={'x'.join(map(str, values))}")
-    return " ".join(words)
 
 
 def _name(choice: Choice) -> str:

@@ -11,6 +11,7 @@ from cute_kernels.architectures import Gpu
 from cute_kernels.evaluation.comparison import ERROR_OVER_TORCHS, compared
 from cute_kernels.evaluation.step import Step
 from cute_kernels.models.compile.backend import compile_graph
+from cute_kernels.models.recording import recording_for
 from cute_kernels.problems.gradients import training_tasks
 from cute_kernels.problems.tasks import Forward, Task
 from cute_kernels.registry import Registry, Request
@@ -29,7 +30,7 @@ MODELS = {
     ("resnet50", "training"): 160,
 }
 _STORED_NAMES = {"cute_kernels": "ours", "converted": "converted", "eager": "torch", "Inductor": "compiled"}
-_LARGEST_ERROR = 0.9  # a result of zeros never passes, though a ReLU that rounding flips moves gradients far
+_LARGEST_ERROR = 0.9  # below 1, so that zeros fail; but high, since a ReLU that rounding flips moves gradients far
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ class ModelJob:
         model, x = self._network(torch.device("meta"))
         step, converted = Step(model, [x], {}), _converted(model, x, ck.Report())
         torch.compiler.reset()
-        with ck.record() as by_backend:
+        with recording_for(gpu) as by_backend:
             step.runner(compile_graph)([x])
-        with ck.record() as by_convert:
+        with recording_for(gpu) as by_convert:
             converted.runner()([x])
         tasks: list[Task] = [Forward(layer.problem) for layer in (*by_backend.layers, *by_convert.layers)]
         if step.training:  # the backend's plain gradients are among these

@@ -73,7 +73,7 @@ def read_json(path: Path, *fields: str) -> Row:
 
 
 def read_results(path: Path) -> Row:
-    """Files that earlier releases wrote have other names for two variants."""
+    """Reads a results file, and renames the two variants that earlier releases called otherwise."""
     data = read_json(path, "gpu", "commit", "rehearsal", "planned", *SECTIONS)
     for former, variant in _FORMER_VARIANTS.items():
         if former in data["planned"]:
@@ -120,6 +120,6 @@ def dirty(commit: str) -> str:
 
 
 def package_digest() -> str:
-    """Of all the code whose speed is measured, where the registry's digest is of the kernels alone."""
+    """A digest of the whole package, whose speed is measured. The registry's digest covers only the kernels."""
     paths = {path.resolve() for folder in _PACKAGE_FOLDERS for path in (CHECKOUT / folder).rglob("*.py")}
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()

@@ -68,7 +68,7 @@ def by_quota(jobs: Sequence[Job], quota: int) -> list[Job]:
 
 
 def largest_quota(jobs: Sequence[Job], gpu: Gpu, seconds: float) -> int:
-    """That is expected to fit the time, and at least 1."""
+    """The largest quota whose measurements are expected to fit the time, and at least 1."""
 
     def needed(quota: int) -> float:
         return sum(job.seconds(gpu) for job in by_quota(jobs, quota))

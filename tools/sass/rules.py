@@ -12,6 +12,8 @@ from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.specs.kernel import KernelSpec
 from cute_kernels.specs.mainloops import WARPGROUP
 
+from .flow import Flow
+
 REGISTER_FILE = 65536  # per SM
 REGISTER_GRANULE = 8  # per thread
 # What NVIDIA's persistent Hopper GEMM example takes under the same DSL.
@@ -26,6 +28,10 @@ _BARRIER_WAIT = r"SYNCS\.PHASECHK"
 _GRID_WAIT, _GRID_RELEASE = "ACQBULK", "PREEXIT"  # griddepcontrol's wait and launch_dependents
 # A generic address may be a global one. A tensor map's prefetch, UTMACCTL, reads only the kernel's parameters.
 _GLOBAL_ACCESS = "LDG|STG|LDGSTS|ATOMG|REDG|LD|ST|ATOM|RED|UTMA(LDG|STG|REDG|PF)|UBLK(CP|RED|PF)"
+_STATIC_SHARED = re.compile(r"\.section\s+\.nv\.shared\.(?!reserved)(?:(?!\.section\s).)*?\.zero\s+(\d+)", re.DOTALL)
+_RESERVED_SHARED = 1024  # bytes that the system keeps ahead of a kernel's own
+_NO_RESULT = "[IFDH]SETP2?|FCHK|R2UR|R2P|BAR|WARPSYNC|NANOSLEEP"  # their first register is a source
+_WIDE_RESULTS = {r"\.128|^LDSM.*\.4$": 4, r"^LD.*\.64|\.WIDE|^LDSM.*\.2$|^CS2R$": 2}  # in registers
 
 
 @dataclass(frozen=True)
@@ -36,21 +42,28 @@ class Compiled:
 
     @property
     def shared_bytes(self) -> int:
-        return self.spec.shared_bytes + self.listing.static_shared_bytes
+        static = (max(0, int(size) - _RESERVED_SHARED) for size in _STATIC_SHARED.findall(self.listing.text))
+        return self.spec.shared_bytes + sum(static)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.listing)
 
     @cached_property
     def consumer_loop(self) -> range | None:
-        """One K step of MMAs."""
-        return min(self.listing.loops_around("HGMMA|HMMA|UTCHMMA"), key=len, default=None)
+        """One K step of MMAs. A weight gradient's halo kernel also has other loops, for tiles at the image's edge."""
+        if isinstance(self.spec, GemmSpec) and self.spec.wgrad_halo:
+            return max(self.flow.loops_around(self.spec.loop.opcode), key=len, default=None)
+        return min(self.flow.loops_around("HGMMA|HMMA|UTCHMMA"), key=len, default=None)
 
     @cached_property
     def producer_loop(self) -> range | None:
         """One K step of loads. It lies within the loop over tiles, where a residual's loads are."""
-        return max(self.listing.loops_around("UTMALDG"), key=self.listing.depth, default=None)
+        return max(self.flow.loops_around("UTMALDG"), key=self.flow.depth, default=None)
 
     def before_the_wait(self, pattern: str) -> list[str]:
         """The opcodes of such instructions that can run while the previous kernel still does."""
-        early = (self.listing.instructions[position] for position in self.listing.reached_without(_GRID_WAIT))
+        early = (self.listing.instructions[position] for position in self.flow.reached_without(_GRID_WAIT))
         return [instruction.opcode for instruction in early if instruction.matches(pattern)]
 
     def broken_rules(self) -> list[str]:
@@ -86,7 +99,7 @@ def waits_before_global_memory(kernel: Compiled) -> Iterator[str]:
 
 
 def waits_before_releasing(kernel: Compiled) -> Iterator[str]:
-    """Or a whole stream of kernels could start early, and fill the SMs with CTAs that only wait."""
+    """A kernel that released first would let a whole stream start early, and fill the SMs with waiting CTAs."""
     if kernel.before_the_wait(_GRID_RELEASE):
         yield "release before the grid wait: its dependents can start before its predecessor ends"
 
@@ -107,7 +120,7 @@ def instructions_of_the_spec(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
 
 
 def register_split(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:
-    """A request for more than the CTA was launched with waits for ever."""
+    """The warps' register counts must fit the CTA's allocation, or `setmaxnreg` waits for ever."""
     if spec.register_split is None:
         return
     found = [_targets(kernel.listing, action) for action in ("DEALLOC", "TRY_ALLOC")]
@@ -157,26 +170,35 @@ def running_wgmmas_keep_their_a(kernel: Compiled, spec: GemmSpec) -> Iterator[st
     for position in kernel.listing.find("HGMMA"):
         if found := re.match(r"R\d+, R(\d+)", code[position].operands):
             a = set(range(int(found[1]), int(found[1]) + _A_REGISTERS))
-            for one in _until_it_ends(kernel.listing, position):
-                if a & one.written:
-                    yield f"fragment overwritten: {one.opcode} writes R{min(a & one.written)} while a wgmma reads it"
+            for one in _until_it_ends(kernel, position):
+                if overwritten := a & _registers_written(one):
+                    yield f"fragment overwritten: {one.opcode} writes R{min(overwritten)} while a wgmma reads it"
                     return
 
 
-def _until_it_ends(listing: Listing, wgmma: int) -> Iterator[Instruction]:
+def _registers_written(instruction: Instruction) -> set[int]:
+    """The numbers of the general registers that it writes. They come first, after any predicate that it sets."""
+    found = re.match(r"(?:U?P\w+, )*R(\d+)\b", instruction.operands)
+    if not found or instruction.matches(_NO_RESULT):
+        return set()
+    width = next((count for pattern, count in _WIDE_RESULTS.items() if re.search(pattern, instruction.opcode)), 1)
+    return set(range(int(found[1]), int(found[1]) + width))
+
+
+def _until_it_ends(kernel: Compiled, wgmma: int) -> Iterator[Instruction]:
     """Every instruction that some path runs between a wgmma and the wait that covers it."""
     seen, frontier = set(), [(wgmma, 0)]  # positions, each with the number of groups committed since the wgmma
     while frontier:
         position, groups = state = frontier.pop()
-        if state in seen or position == len(listing.instructions):
+        if state in seen or position == len(kernel.listing.instructions):
             continue
         seen.add(state)
-        one = listing.instructions[position]
+        one = kernel.listing.instructions[position]
         if one.matches(r"WARPGROUP\.DEPBAR") and groups > int(one.operands.split()[-1], 16):
             continue
         yield one
         groups = min(groups + (one.matches("HGMMA") and "gsb" in one.operands), _MOST_GROUPS)
-        frontier += [(following, groups) for following in listing.successors(position)]
+        frontier += [(following, groups) for following in kernel.flow.successors(position)]
 
 
 def short_consumer_step(kernel: Compiled, spec: GemmSpec) -> Iterator[str]:

@@ -35,7 +35,7 @@ class Pace(NamedTuple):
 
 
 def elements_of(task: Task) -> int:
-    """Its output's. A weight's gradient and a sum are small, so those count the elements that they reduce."""
+    """The elements of the output. For a weight's gradient or a sum, whose output is small, those of the input."""
     if isinstance(task, WeightGradient | Sum):
         return prod(task.inputs[0].shape)
     return prod(computed_shape(task))

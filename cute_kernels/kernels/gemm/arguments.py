@@ -7,7 +7,7 @@ from cutlass.cute.nvgpu import cpasync
 from ...layouts.arithmetic import Unsigned, Wide
 from ...layouts.bias import BiasView
 from ...layouts.fast_divmod import FastDivmod
-from ...layouts.halo import HaloView
+from ...layouts.halo import HaloView, UpsampledView
 from ...layouts.im2col import Axis, Im2colView, ImageBounds, Walk
 from ...layouts.linear import LinearView
 from ...layouts.phases import Phases
@@ -25,6 +25,7 @@ from ...specs.gemm_arguments import (
     PlanarPlacement,
     ResultArguments,
     ResultPlacement,
+    UpsampledPart,
 )
 from ..statistics import example_partials
 from ..types import ELEMENT_TYPES, example_pointer
@@ -81,6 +82,7 @@ def _example_halo(spec: GemmSpec) -> HaloArguments | None:
     halo, ones = spec.halo, (1,) * spec.axes
     if halo is None:
         return spec.wgrad_halo and HaloArguments(HaloView.of(spec.wgrad_halo, ones, ()))  # type: ignore[return-value]
+    upsampled = UpsampledPart(example_pointer(spec.dtype, 16), UpsampledView(0, 1, (Wide(),) * (spec.axes + 1)))
     return HaloArguments(
         view=HaloView.of(halo, ones, ones),
         run=1 if halo.slides else None,
@@ -89,6 +91,7 @@ def _example_halo(spec: GemmSpec) -> HaloArguments | None:
         cat_at=1 if halo.joins else None,
         factors=(Factor(example_pointer("float32", 16), Wide()),) * halo.prologue_operands,
         bounds=(1, *ones, 1) if halo.prologue is not None else (),
+        upsampled=upsampled if halo.upsampling else None,
     )
 
 

@@ -29,9 +29,9 @@ from .mainloops.halo import HaloWarpMma, HaloWgmma
 from .mainloops.mainloop import Mainloop
 from .mainloops.tcgen05 import Tcgen05Mainloop
 from .mainloops.wgmma import WgmmaMainloop
-from .mainloops.wgrad_halo import WgradWarpMma, WgradWgmma
+from .mainloops.wgrad_halo import WgradMainloop, WgradWgmma
 from .ring import Cursor
-from .rows import MatrixRows, PatchRows, PhaseRows, Rows, StripRows, TapRows
+from .rows import MatrixRows, PhaseRows, Rows, StripRows, TapRows
 from .shared import Shared
 from .sources.halo import HaloSource
 from .sources.loaders import LoaderSource
@@ -57,9 +57,9 @@ class Parts(NamedTuple):
 
 def parts_of(spec: GemmSpec) -> Parts:
     if spec.wgrad_halo:
-        return Parts(WgradHaloSource, WgradWgmma if spec.mainloop == "wgmma" else WgradWarpMma, TapRows)
+        return Parts(WgradHaloSource, WgradWgmma if spec.mainloop == "wgmma" else WgradMainloop, TapRows)
     if spec.patch:
-        return Parts(PatchSource, _MAINLOOPS[spec.mainloop], PatchRows if spec.in_strips else MatrixRows)
+        return Parts(PatchSource, _MAINLOOPS[spec.mainloop], StripRows if spec.in_strips else MatrixRows)
     if spec.halo is None:
         return Parts(LoaderSource, _MAINLOOPS[spec.mainloop], PhaseRows if spec.phased else MatrixRows)
     mainloop = BundleMainloop if spec.halo.bundle else HaloWgmma if spec.mainloop == "wgmma" else HaloWarpMma
@@ -89,7 +89,7 @@ def _take_role(spec: GemmSpec, arguments: GemmArguments, warp: Int32) -> None:
             cute.arch.setmaxregister_increase(spec.register_split[1])
         _consume(parts_of(spec).source(spec, arguments, Shared.of(spec)), warp)
 
-    # In the audit, the other order of either pair of branches makes K loops up to 9 instructions longer.
+    # The order of the branches matters to ptxas: swapping either pair makes K loops up to 9 instructions longer.
     if spec.halo or spec.patch:  # it may have a warpgroup after the consumers
         cutlass.if_generate(within(warp - WARPS, spec.loop.consumers * WARPS), consume, produce)
     else:

@@ -79,7 +79,7 @@ class Ring:
             cute.arch.mbarrier_arrive(self.full(stage))
 
     def drain(self, cursor: Cursor) -> None:
-        """Waits for every release."""
+        """Waits until every stage has been released."""
         for _ in range(self.spec.stages):
             self.wait_empty(cursor)
             cursor = self.next(cursor)

@@ -11,7 +11,6 @@ from ...layouts.halo import STRIP
 from ...layouts.linear import flat_pixel
 from ...specs.gemm import GemmSpec
 from ...specs.gemm_arguments import GemmArguments
-from ...specs.mainloops import WARPS
 from ..access import thread_in_warpgroup
 from .scheduler import Tile
 
@@ -67,28 +66,31 @@ class PhaseRows(Rows):
 
 @dataclass(frozen=True)
 class StripRows(Rows):
-    """A halo's tile is a patch of an image, and the 16 rows that a warp has of a slab are one of its strips."""
+    """The tile of a halo or a patch is a rectangle of an image, and every 16 rows of a slab are one of its strips."""
 
     outputs: Coordinates
+    extents: tuple[Index, ...]  # of the result
 
     @classmethod
     def of(cls, spec: GemmSpec, arguments: GemmArguments, tile: Tile, first: Index) -> Self:
-        assert spec.halo is not None and arguments.halo is not None
-        return cls(spec, arguments, tile, first, spec.halo.outputs(arguments.halo.view.corner(spec.halo, tile.row)))
+        halo, given = (spec.patch.tiles, arguments.patch) if spec.patch else (spec.halo, arguments.halo)
+        assert halo is not None and given is not None
+        return cls(spec, arguments, tile, first, halo.outputs(given.view.corner(halo, tile.row)), given.view.extents)
 
     def destination(self, slab: int, row: Index) -> tuple[Index, Index]:
-        assert self.arguments.halo is not None
         pixel = self._pixel(slab, Int32(Uint32(row) // STRIP), Int32(Uint32(row) % STRIP))
-        position = self.tile.phase.inputs[pixel] if self.tile.phase else pixel
-        flat, inside = flat_pixel(position, self.arguments.halo.view.extents)
+        flat, inside = flat_pixel(self.tile.phase.inputs[pixel] if self.tile.phase else pixel, self.extents)
         # The second tile of the last cluster may lie in a sample after the last.
         return flat, inside & within(flat, self.arguments.rows) if self.spec.cluster > 1 else inside
 
     def boxes(self, slab: int) -> list[tuple[Index, ...]]:
-        return [self._pixel(slab, warp, 0) for warp in range(WARPS)]
+        return [self._pixel(slab, strip, 0) for strip in range(self.spec.slab // STRIP)]
 
-    def _pixel(self, slab: int, warp: Index, pixel: Index) -> tuple[Index, ...]:
-        return self.outputs[pixel, first_strip(self.spec, self.first, warp) + slab]
+    def _pixel(self, slab: int, strip: Index, pixel: Index) -> tuple[Index, ...]:
+        """`strip` counts within the slab. A patch's strips are in the order of its rows, and a halo's warp by warp."""
+        if self.spec.patch:
+            return self.outputs[pixel, Int32(Uint32(self.first + slab * self.spec.slab) // STRIP) + strip]
+        return self.outputs[pixel, first_strip(self.spec, self.first, strip) + slab]
 
 
 class TapRows(Rows):
@@ -119,30 +121,6 @@ def tap_of_warp(spec: GemmSpec, first_row: Index, slab: int) -> tuple[Index, Ind
 def _first_of_warp() -> Index:
     """This warp's first row within a slab."""
     return (thread_in_warpgroup() >> 5) * STRIP
-
-
-@dataclass(frozen=True)
-class PatchRows(Rows):
-    """A patch's tile has a halo's strips, in the order of its rows."""
-
-    outputs: Coordinates
-
-    @classmethod
-    def of(cls, spec: GemmSpec, arguments: GemmArguments, tile: Tile, first: Index) -> Self:
-        assert spec.patch is not None and arguments.patch is not None
-        corner = arguments.patch.view.corner(spec.patch.tiles, tile.row)
-        return cls(spec, arguments, tile, first, spec.patch.tiles.outputs(corner))
-
-    def destination(self, slab: int, row: Index) -> tuple[Index, Index]:
-        assert self.arguments.patch is not None
-        pixel = self._pixel(slab, Int32(Uint32(row) // STRIP), Int32(Uint32(row) % STRIP))
-        return flat_pixel(pixel, self.arguments.patch.view.extents)
-
-    def boxes(self, slab: int) -> list[tuple[Index, ...]]:
-        return [self._pixel(slab, strip, 0) for strip in range(self.spec.slab // STRIP)]
-
-    def _pixel(self, slab: int, strip: Index, pixel: Index) -> tuple[Index, ...]:
-        return self.outputs[pixel, Int32(Uint32(self.first + slab * self.spec.slab) // STRIP) + strip]
 
 
 def first_strip(spec: GemmSpec, first_row: Index, warp: Index) -> Index:

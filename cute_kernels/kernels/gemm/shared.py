@@ -43,7 +43,7 @@ def patch_block(spec: GemmSpec) -> Box:
 
 
 def pinned(pointer: cute.Pointer, element: Any, alignment: int) -> cute.Pointer:
-    """The same address, forced into a register. Otherwise ptxas rebuilds it in the K loops from a slow special one."""
+    """The same address, held in a register. Otherwise ptxas rereads a slow special register in each K step."""
     address = cute.arch.make_warp_uniform(cutlass.Int32(pointer.toint()))
     return cute.make_ptr(element, address, pointer.memspace, assumed_align=alignment)
 
@@ -70,7 +70,7 @@ class Stages:
         return self._tensor(start, box_layout(self.element, box._replace(rows=count)))
 
     def stacked(self, count: int, k_major: bool) -> "Stages":
-        """The same memory, with every `count` buffers as one that is so many times as long in M or N."""
+        """The same memory, with each `count` neighbouring buffers joined along M or N into one."""
         box, panels, boxes = self.stage
         stage = Stage(box, panels, boxes * count) if k_major else Stage(box, panels * count, boxes)
         return replace(self, stage=stage, count=self.count // count)
@@ -136,7 +136,7 @@ class Shared:
 
     @property
     def patches(self) -> Stages:
-        """The ring of patches, block by block."""
+        """The ring of patches, as a sequence of the smallest boxes."""
         spec, shared = self.spec, self.spec.shared
         blocks = (shared.barriers - shared.patches) // BANK_ROW
         return Stages(self.start + shared.patches, operand_type(spec), Stage(patch_block(spec)), blocks)

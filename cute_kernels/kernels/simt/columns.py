@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 
 from ...layouts.arithmetic import Index, Wide, choose
 from ...layouts.fast_divmod import FastDivmod
@@ -54,12 +54,6 @@ class Span(NamedTuple):
 def bits(low: Index, high: Index) -> Index:
     """A mask of the bits from `low` up to `high`."""
     return (Int32(1) << high) - (Int32(1) << low)
-
-
-def has_bit(mask: Index, bit: int) -> Any:
-    """Tests a bit, in the one form that lets ptxas combine several tests into a single R2P instruction."""
-    text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.u32 $0, bit, 0; }}"
-    return inline(text, "=b,r", [Int32(mask)], [Boolean], True)[0]
 
 
 class Area(NamedTuple):

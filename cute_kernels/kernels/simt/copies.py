@@ -1,4 +1,4 @@
-"""Several copies in one launch. The linear ones come first: they gather weights, and are slow for their size."""
+"""Several copies in one launch. The linear ones start first, since gathering a weight is slow for its size."""
 
 from functools import partial
 

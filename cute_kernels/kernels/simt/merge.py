@@ -62,9 +62,9 @@ def _nothing(spec: MergeSpec) -> Moments:
 def _merge_slots(
     spec: cutlass.Constexpr, arguments: MergeArguments, sample: Index, channel: Index, end: Index, share: Index
 ) -> Any:
-    """Merges this thread's slots. One index covers channels, layers and blocks, so every round of loads is full."""
+    """Merges this thread's slots. One index covers channels, phases and blocks, so every round of loads is full."""
     first, last = arguments.partials.slots.blocks_of(sample)
-    count = (last - first) * arguments.partials.slots.layers * arguments.steps.divisor
+    count = (last - first) * arguments.partials.slots.phases * arguments.steps.divisor
     total, shares = _nothing(spec), arguments.parts.divisor * arguments.depth
     for start in cutlass.range(share, count, SLOTS_IN_FLIGHT * shares, unroll=1):
         indices = [start + turn * shares for turn in range(SLOTS_IN_FLIGHT)]
@@ -77,8 +77,8 @@ def _load(
     spec: MergeSpec, arguments: MergeArguments, sample: Index, first: Index, index: Index, channel: Index, end: Index
 ) -> Moments:
     partials = arguments.partials
-    step, layer, block = unravel(index, (arguments.steps, arguments.layers))
-    slot, channel = partials.slots.slot(layer, first + block, sample), channel + step * arguments.lanes.divisor
+    step, phase, block = unravel(index, (arguments.steps, arguments.phases))
+    slot, channel = partials.slots.slot(phase, first + block, sample), channel + step * arguments.lanes.divisor
     pointers = [
         partials.counts + slot,
         *(value_at(partials, slot, spec.planes, at, channel) for at in range(spec.planes)),
@@ -140,6 +140,6 @@ def _finish(spec: MergeSpec, arguments: MergeArguments, total: Moments, sample: 
         first = first_planes(spec.centred)[source]
         sums = total.planes[first : first + 1 + spec.centred[source]]
         statistics = [sums[0], *(access.quotient(each, total.count) for each in sums)]
-        value = finished(finish, statistics, None, operands, arguments.scalars)
+        (value,) = finished(finish, [statistics], [None], [[each] for each in operands], arguments.scalars)
         word = access.from_floats([value, value], pointer.dtype)[0]
         access.store(pointer, access.element_bytes(pointer), [word], True)

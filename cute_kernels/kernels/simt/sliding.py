@@ -14,8 +14,9 @@ from ...epilogue import scalar_count
 from ...layouts.arithmetic import Index, choose
 from ...specs.sliding import PAIR, SlidingArguments, SlidingSpec
 from .. import access
+from ..assembly import has_bit
 from ..expression import evaluate_runs
-from .columns import EXAMPLE_TRACKS, Column, Span, bits, computed_if, example_plane, has_bit, locate, pairs
+from .columns import EXAMPLE_TRACKS, Column, Span, bits, computed_if, example_plane, locate, pairs
 from .lines import multiply_add
 
 

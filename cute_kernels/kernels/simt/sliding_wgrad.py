@@ -15,7 +15,8 @@ from cutlass import Int32
 from ...layouts.arithmetic import Index, choose
 from ...specs.sliding import PAIR, SlidingWgradArguments, SlidingWgradSpec, Window
 from .. import access
-from .columns import EXAMPLE_TRACKS, Area, Column, computed_if, example_plane, has_bit, locate, pairs
+from ..assembly import has_bit
+from .columns import EXAMPLE_TRACKS, Area, Column, computed_if, example_plane, locate, pairs
 from .lines import multiply_add
 
 
@@ -100,7 +101,7 @@ def _add_column(window: cutlass.Constexpr, slide: cutlass.Constexpr, sums: list)
 
 
 def _load_pixels(slide: _Slide, row: Index, previous: access.Words | None = None) -> access.Words:
-    """Loads a row over `previous` with no clearing: rows outside the image are unused, and side padding stays zero."""
+    """Loads a row into the registers of `previous`. They need no clearing: the padding at the sides is still zero."""
     return slide.image.load(row, slide.pixels.down.has(row), previous)
 
 

@@ -46,6 +46,8 @@ from .graph.builder import Builder
 from .graph.tasks import tasks_in
 from .graph_pass import fuse_graph, log
 from .prepare.decompositions import after_the_pass, before_the_pass
+from .prepare.masks import recompute_masks
+from .prepare.spellings import widen_in_each_reader
 from .rewrite.batching import batch_parameter_copies, batch_small_results
 from .rewrite.concatenation import write_into_concatenations
 
@@ -72,12 +74,14 @@ def compile_graph(
         chosen = Options(**ours, scalars=not inductor_config.triton.cudagraphs)
         devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
         joining = _JoiningPass(inductor_config.post_grad_custom_post_pass)
+        masking = _MaskingPass(inductor_config.joint_custom_post_pass)
         fusion = _FusionPass(chosen, devices, joining, inner or compile_fx_inner)
     for device in devices:
         warn_if_unsupported(device)
     if _is_on_meta(inputs) and not inner:  # only shapes are wanted, as by `record`
         return interpreted(module, inputs, chosen, patches)
     patches |= {
+        "joint_custom_post_pass": masking,
         "post_grad_custom_pre_pass": fusion,
         "post_grad_custom_post_pass": joining,
         "reorder_for_locality": False,
@@ -114,6 +118,7 @@ def interpreted(
     patches = {"shape_padding": False} | (patches or {})
     with inductor_config.patch(patches):
         patches |= disguising_joint_passes()
+    patches["joint_custom_post_pass"] = _MaskingPass(patches["joint_custom_post_pass"])
     with autograd_config.patch(enable_autograd_cache=False):
         table = before_the_pass(select_decomp_table())
         return compile_fx(module, list(inputs), fuse, patches, table)
@@ -180,6 +185,14 @@ class Relabelling(_Hook):
         return self._new if isinstance(value, torch.device) and value == self._old else value
 
 
+class _MaskingPass(_Hook):
+    """Runs on the joint graph, before AOTAutograd decides what the forward pass saves."""
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        recompute_masks(graph)
+
+
 class _JoiningPass(_Hook):
     """Batches small results and writes into concatenations. It mutates, so it follows Inductor's functional passes."""
 
@@ -209,7 +222,9 @@ class _FusionPass(_Hook):
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
         decomposing = functools.partial(after_the_pass, table=select_decomp_table(), lowerings=lowerings)
-        finishing = batch_parameter_copies, decomposing
+        finishing: list[Callable[[Builder], None]] = [batch_parameter_copies, decomposing]
+        if self._is_backward:
+            finishing.append(widen_in_each_reader)
         options = self._options.in_graph(self.is_inference)
         fuse_graph(Builder(graph, inductor=True), options, self._is_backward, finishing)
         if self._inner is compile_fx_inner:  # any other only looks at the graph, and will not run it

@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ... import __version__
-from ...atomic import replacing
+from ...atomic import write_whole
 from ...problems import Problem
 from ...registry.sources import source_digest
 from ...specs.kernel import Binary, KernelSpec
@@ -40,12 +40,7 @@ class Contents(NamedTuple):
 def write(path: Path, program: ExportedProgram, builds: Mapping[str, Build]) -> None:
     described = {arch: _described(build) for arch, build in builds.items()}
     document = {"format": FORMAT, "version": __version__, "sources": source_digest(), "architectures": described}
-    content = _serialized(program, {EXTRA_FILE: json.dumps(document)})
-    try:
-        with replacing(path.resolve()) as private:
-            private.write_bytes(content.getbuffer())
-    except OSError as error:  # it names the hidden folder that was written in
-        raise OSError(error.errno, error.strerror, str(path)) from error
+    write_whole(path, _serialized(program, {EXTRA_FILE: json.dumps(document)}).getbuffer())
 
 
 def read(path: Path, arch: str | None) -> Contents:
@@ -65,7 +60,13 @@ def read(path: Path, arch: str | None) -> Contents:
             if arch and arch in builds and (document["version"], document["sources"]) == (__version__, source_digest()):
                 builds[arch] = _build(document["architectures"][arch])
         file.seek(0)
-        return Contents(torch.export.load(file), builds)
+        try:
+            return Contents(torch.export.load(file), builds)
+        except (RuntimeError, KeyError) as error:  # torch logs the cause, and raises an error that does not give it
+            raise ValueError(
+                f"{path} passes its checksums, but torch {torch.__version__} cannot open the program in it. Use the "
+                "version of torch that saved it, and first import any library whose classes it takes or returns"
+            ) from error
 
 
 def as_loaded(program: ExportedProgram) -> ExportedProgram:
@@ -88,7 +89,8 @@ def _serialized(program: ExportedProgram, extra_files: dict[str, str] | None = N
 def _extra_file(file: BinaryIO, path: Path) -> bytes:
     """Reads our extra file, after checking every member's checksum. Torch does not, and would load bad weights."""
     with _reporting_damage(path), zipfile.ZipFile(file) as archive:
-        if not any(each.header_offset == 0 for each in archive.infolist()):  # it found the example inputs' own archive
+        # The example inputs are a zip file inside this one. In a truncated file, `zipfile` may open that instead.
+        if not any(each.header_offset == 0 for each in archive.infolist()):
             raise zipfile.BadZipFile("its list of members is missing")
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"{damaged!r} fails its checksum")

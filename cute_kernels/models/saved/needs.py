@@ -25,13 +25,13 @@ _FACTORS = [2 ** (step / 2) for step in range(-32, 33)]
 
 
 def layers_of(fused: ExportedProgram) -> list[tuple[Forward, Shape]]:
-    """Each distinct task at the example's sizes, and its input's shape with the dynamic ones."""
+    """Each distinct task at the example's sizes, with its input's shape, in which dynamic sizes are symbols."""
     found = (each for part in modules_of(fused) for each in tasks_in(part.graph))
     return list(dict.fromkeys((task, input) for task, input, _ in found if isinstance(task, Forward)))
 
 
 def kernels_for(fused: ExportedProgram, gpu: Gpu) -> list[KernelSpec]:
-    """Fast ones for `gpu` over the range of sizes, then whatever else any size, GPU or layout takes to run at all."""
+    """Fast kernels for `gpu` across the range of sizes, then those that let any other size, GPU or layout run."""
     layers = layers_of(fused)
     specs = [spec for task, _ in layers for spec in planning.plan(task, gpu).kernels]
     for task, input in layers:

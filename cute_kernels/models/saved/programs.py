@@ -93,7 +93,8 @@ def load(
 
 def _gpus_named(arch: str | Iterable[str]) -> list[Gpu]:
     """One for each architecture: names such as sm_100a and sm_103a share their kernels."""
-    gpus = [Gpu.named(str(name).strip()) for name in (arch.split(",") if isinstance(arch, str) else arch)]
+    names = str(arch).split(",") if isinstance(arch, str | int) else arch
+    gpus = [Gpu.named(name) for name in names]
     if not gpus:
         raise ValueError(f"arch must name at least one architecture, such as {DEFAULT_ARCHITECTURE!r}")
     return list({gpu.arch.name: gpu for gpu in reversed(gpus)}.values())[::-1]

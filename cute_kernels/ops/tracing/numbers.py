@@ -62,9 +62,9 @@ class Numbers:
     def renumbered(
         self, trees: Sequence[Expr]
     ) -> tuple[Epilogue, tuple[float | None, ...], tuple[tuple[int, torch.dtype], ...]]:
-        """Numbers the used scalars from 0.
+        """Drops the scalars that no tree uses, and numbers the rest from 0.
 
-        Returns the trees, each scalar's value or None, and the host scalars for those.
+        Returns the trees, each scalar's value (None if it is a host scalar), and the host scalars in that order.
         """
         used = sorted({node.leaf for tree in trees for node in tree.nodes() if node.op == "scalar"})
         leaves, passed = {scalar(old): scalar(new) for new, old in enumerate(used)}, [self._passed[at] for at in used]

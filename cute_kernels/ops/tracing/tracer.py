@@ -19,7 +19,7 @@ from ...epilogue import ACCUMULATOR, Result, operand
 from ...epilogue.text import encode_epilogue
 from ...errors import UnsupportedProblem
 from ...runtime.binding import dtype_name
-from ...torch_private import dispatch_every_activation
+from ...torch_private import start_dispatching_activations, stop_dispatching_activations
 from .numbers import HostScalar, Numbers
 from .torch_operations import Value, lower, meaning, name_of, result_type
 
@@ -37,13 +37,13 @@ def trace_epilogue(
     `dtype` is that of `y`. With `promote`, each result has the type that torch would give it, and else that of `y`.
     Raises UnsupportedProblem, naming the operation, if the function is not pointwise.
     """
-    try:
-        if not torch.compiler.is_dynamo_compiling():
-            return _trace_eagerly(function, dtype, operands, promote)
-        dispatch_every_activation(True)
+    if not torch.compiler.is_dynamo_compiling():
+        return _trace_eagerly(function, dtype, operands, promote)
+    try:  # Dynamo cannot resume inside this block, so after a graph break the whole call runs eagerly
+        start_dispatching_activations()
         return _trace(function, dtype, operands, promote)
     finally:
-        dispatch_every_activation(False)
+        stop_dispatching_activations()
 
 
 def _trace(

@@ -116,7 +116,7 @@ class GemmCost:
     def seconds(self, spec: GemmSpec, config: Configuration, tiling: Tiling, splits: int, partial: bool) -> float:
         """`spec` is the configuration's, multicast aside. With `partial`, a second launch finishes its sums."""
         steps = -(-tiling.steps // splits) / self.lowering.phases
-        load = self._load_cycles(config, tiling, steps, 4 if partial else self.result_bytes)
+        load = self._load_cycles(config, tiling, steps, 4 if partial else self._sector_bytes(config))
         total = self.kernel_seconds(spec, tiling, steps * self.math_cycles(spec), load, partial)
         return total + self.adding_seconds(splits) if partial else total
 
@@ -132,6 +132,14 @@ class GemmCost:
         cycles += tiling.waves * OVERLAP_LOSS * min(math, load)
         return self._launch_seconds(cycles + MEMORY_LATENCY_CYCLES + CLUSTER_CYCLES * (tiling.cluster - 1)) + merging
 
+    def _sector_bytes(self, config: Configuration) -> float:
+        """`result_bytes` in whole sectors. Very narrow tiles share each sector, and every one of them moves it."""
+        lowering = self.lowering
+        rows_along_m = lowering.route == "swapped" or lowering.contraction.planar
+        if rows_along_m or lowering.extents(config.run)[1] <= config.tile_n:
+            return self.result_bytes
+        return self.result_bytes * max(1, SECTOR_BYTES / (config.tile_n * lowering.element_bytes))
+
     def _statistics_cost(self, spec: GemmSpec, tiling: Tiling, partial: bool) -> tuple[float, float]:
         """The instructions that they add to each element, and the seconds of their merge."""
         reductions = self.lowering.contraction.reductions
@@ -141,7 +149,7 @@ class GemmCost:
         tiles = tiling.rows * tiling.cluster // samples * samples  # a halo's, without one that only fills a cluster
         rows = tiles * spec.tile_m if spec.in_strips else self.lowering.pixels
         slots = Slots.of(rows, samples, block, self.lowering.phases)
-        passes = slots.used / (slots.layers * ceil_div(rows, block))
+        passes = slots.used / (slots.phases * ceil_div(rows, block))
         merging = merge_seconds(slots, channels, reductions.group, planes(reductions.statistics), self.gpu)
         return passes * statistics_instructions(spec), merging
 

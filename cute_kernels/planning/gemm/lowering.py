@@ -26,6 +26,11 @@ def is_pointwise(axes: tuple[Axis, ...]) -> bool:
     return all(axis == identity_axis(axis.extent) for axis in axes)
 
 
+def splits_with_steps(steps: int, splits: int) -> int:
+    """How many of `splits` equal splits get any steps."""
+    return ceil_div(steps, ceil_div(steps, splits))
+
+
 class Demands(NamedTuple):
     """The parts of a spec that a lowering dictates. They are the same at every batch size and spatial size."""
 
@@ -151,9 +156,7 @@ class Lowering:
         return ceil_div(self.longest_steps(tile_k), self.contraction.max_terms // min(tile_k, self.viewed_channels))
 
     def filled_splits(self, tile_k: int, splits: int) -> int:
-        """How many of `splits` equal splits get any steps."""
-        steps = self.longest_steps(tile_k)
-        return ceil_div(steps, ceil_div(steps, splits))
+        return splits_with_steps(self.longest_steps(tile_k), splits)
 
     @property
     def defers_epilogue(self) -> bool:

@@ -24,6 +24,12 @@ MIN_SPLIT_STEPS = 4  # fewer would not even fill the ring
 MAX_PARTIAL_GROWTH = 2  # the splits' float32 sums may be this many times the contraction's tensors
 
 
+def most_splits(cost: GemmCost, steps: int) -> int:
+    """With more splits than this, each would be too short or their sums too large."""
+    room = MAX_PARTIAL_GROWTH * cost.tensor_bytes // (4 * cost.result_size)
+    return min(steps // MIN_SPLIT_STEPS, room)
+
+
 def gemm_routes(contraction: Contraction, gpu: Gpu, feeding: float) -> dict[str, "GemmRoute"]:
     routes = possible_routes(contraction)
     return {name: GemmRoute(name, offered, contraction, gpu, feeding) for name, offered in routes.items()}
@@ -135,8 +141,7 @@ class GemmRoute:
         least, sm_count = self.longest.least_splits(tile_k), self.gpu.sm_count
         if least == 1 and not (self._may_gain_from_splits(alone.total, alone.steps) and may_split(self.lowering)):
             return [1]
-        room = MAX_PARTIAL_GROWTH * self.cost.tensor_bytes // (4 * self.cost.result_size)
-        most = min(alone.steps // MIN_SPLIT_STEPS, room)
+        most = most_splits(self.cost, alone.steps)
         waves = (1, 2, 3, ceil_div(least * alone.total, sm_count))
         counts = (least, *(min(each * sm_count // alone.total, most) for each in waves))
         return sorted({self.longest.filled_splits(tile_k, count) for count in counts if count >= least})

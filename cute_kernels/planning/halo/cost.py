@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from ...architectures import Gpu
-from ...epilogue import Expr
+from ...epilogue import ACCUMULATOR, Expr
 from ...layouts.arithmetic import round_up
 from ...specs.mainloops import WARPGROUP
 from ..gemm import cost
@@ -14,6 +14,7 @@ MAX_PADDING = 2  # a plausible kernel's tiles cover at most this many times the 
 SPECIAL_RESULTS_PER_CYCLE = 16  # per SM; the CUDA Programming Guide's figure
 PROLOGUE_ELEMENT_INSTRUCTIONS = 2  # beside the expression: conversions, and an eighth of a vector's accesses
 OPERAND_CYCLES = 300  # assumed: each stage waits for the prologue's operands, from L2
+UPSAMPLING_INSTRUCTIONS = 20  # assumed, for each vector: its address, and starting its copy
 
 
 @lru_cache(maxsize=256)
@@ -62,5 +63,7 @@ def _load_cycles(tiling: HaloTiling, gpu: Gpu, result_bytes: float) -> float:
     prologue = 0.0
     if halo.prologue is not None:
         waits = cost.FENCE_CYCLES + OPERAND_CYCLES * bool(halo.prologue_operands)
-        prologue = stages * (halo.rows * spec.tile_k * prologue_cycles(halo.prologue) + waits)
+        elements, each = halo.rows * spec.tile_k, prologue_cycles(halo.prologue) * (halo.prologue != ACCUMULATOR)
+        upsampling = elements / 8 * UPSAMPLING_INSTRUCTIONS / WARPGROUP + cost.MEMORY_LATENCY_CYCLES
+        prologue = stages * (elements * each + waits + upsampling * tiling.upsampled / tiling.stages)
     return max(traffic / cost.l2_rate(gpu, tiles.clusters * tiles.cluster), issue, prologue)

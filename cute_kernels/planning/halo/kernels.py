@@ -8,13 +8,13 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from ...architectures import Architecture
-from ...epilogue import Expr
+from ...epilogue import ACCUMULATOR, Expr
 from ...layouts.arithmetic import ceil_div, round_up
 from ...layouts.halo import STRIP
 from ...specs.gemm import GemmInput, GemmSpec
 from ...specs.halo import Bundle, GemmHalo
 from ...specs.mainloops import MMA_DOUBLE, MMA_SINGLE, WGMMA
-from ..contraction import Contraction, Pass
+from ..contraction import Contraction, Feed, Pass
 from ..gemm.configurations import MAX_STAGES, MIN_STAGES, SET_ASIDE, Configuration, unbuffered, with_epilogue_buffers
 from ..gemm.lowering import Demands, Lowering
 
@@ -40,15 +40,15 @@ class Convolution(NamedTuple):
     groups: int
     channels: int  # that one group reads
     features: int  # that it writes, gates included
-    prologue: Expr | None
-    prologue_operands: int
-    cat_at: int
+    prologue: Expr | None = None
+    prologue_operands: int = 0
+    cat_at: int = 0
+    upsampling: tuple[int, ...] = ()  # the scales of the part that is upsampled
 
     @classmethod
     def of(cls, lowering: Lowering) -> "Convolution":
         contraction, walks = lowering.contraction, lowering.walks
-        parts, prologue, operands = contraction.feed or ((), None, ())
-        return cls(
+        plain = cls(
             lowering.demands,
             tuple(walk.taps for walk in walks),
             tuple(abs(walk.offset_step) if walk.taps > 1 else 1 for walk in walks),
@@ -57,10 +57,14 @@ class Convolution(NamedTuple):
             contraction.groups,
             lowering.viewed_channels,
             lowering.result_channels,
-            prologue,
-            len(operands),
-            parts[0].shape[-1] if len(parts) > 1 else 0,
         )
+        return plain._fed(contraction.feed) if contraction.feed else plain
+
+    def _fed(self, feed: Feed) -> "Convolution":
+        fed = self._replace(prologue=feed.prologue, prologue_operands=len(feed.operands), cat_at=feed.firsts[-1])
+        if feed.upsampled is None:
+            return fed
+        return fed._replace(prologue=feed.prologue or ACCUMULATOR, upsampling=feed.scales[feed.upsampled][::-1])
 
     def columns(self, tile_n: int) -> int:
         return ceil_div(self.groups * self.features, tile_n)
@@ -168,7 +172,8 @@ def kernel_for(conv: Convolution, arch: Architecture, config: Configuration) -> 
         bundle=bundle,
         prologue=conv.prologue,
         prologue_operands=conv.prologue_operands,
-        joins=conv.cat_at > 0,
+        joins=conv.cat_at > 0 and not conv.upsampling,
+        upsampling=conv.upsampling,
     )
     b = GemmInput("tiled", gcd(config.tile_n, 64) if conv.backward and not bundle else 0, config.multicast == "b")
     try:

@@ -3,13 +3,13 @@
 from math import prod
 
 from ...layouts.arithmetic import Wide, round_up
-from ...layouts.halo import HaloView
+from ...layouts.halo import HaloView, UpsampledView
 from ...layouts.im2col import Im2colView
 from ...layouts.tensor_map import Box, tiled_map
 from ...layouts.tile_order import TileOrder
 from ...specs.gemm import GemmSpec
-from ...specs.gemm_arguments import BundleFilters, Factor, HaloArguments, Memory
-from ..contraction import Contraction, Pass
+from ...specs.gemm_arguments import BundleFilters, Factor, HaloArguments, Memory, UpsampledPart
+from ..contraction import Contraction, Feed, Pass
 from ..gemm import staging
 from ..gemm.launches import RowsPlan, SourcePlan, launch_gemm
 from ..gemm.lowering import Lowering
@@ -41,11 +41,11 @@ def plan_halo(builder: PlanBuilder, contraction: Contraction, spec: GemmSpec) ->
 
 
 def _source(builder: PlanBuilder, lowering: Lowering, conv: Convolution, tiling: HaloTiling) -> SourcePlan:
-    contraction = lowering.contraction
-    spec, halo, tiles, stages, _ = tiling
+    contraction, (spec, halo, tiles, stages, *_) = lowering.contraction, tiling
     batch, *extents, _ = contraction.output.shape
-    parts, _, factors = contraction.feed or ((contraction.source,), None, ())
-    first, *rest = (image_map(builder, part, spec.a_box, halo.box) for part in parts)
+    feed = contraction.feed or Feed((contraction.source,), None, (), ())
+    by_tma = (part for position, part in enumerate(feed.parts) if position != feed.upsampled)
+    first, *rest = (image_map(builder, part, spec.a_box, halo.box) for part in by_tma)
     b, filters = (
         _bundled(contraction) if halo.bundle else (staging.weights(builder, lowering, spec, spec.b_stage.box), None)
     )
@@ -54,19 +54,25 @@ def _source(builder: PlanBuilder, lowering: Lowering, conv: Convolution, tiling:
         run=tiles.waves if halo.slides else None,
         filters=filters,
         appended=rest[0] if rest else None,
-        cat_at=conv.cat_at or None,
-        factors=tuple(_factor(builder, region) for region in factors),
+        cat_at=conv.cat_at if rest else None,
+        factors=tuple(_factor(builder, region) for region in feed.operands),
         bounds=contraction.source.shape[::-1] if halo.prologue is not None else (),
-    )
-    pixels = stages * tiling.stage_bytes
-    loaded = pixels + (contraction.filters.nbytes if halo.bundle else tiling.weight_bytes // spec.cluster)
-    rewritten = 2 * pixels * (halo.prologue is not None)  # at most, since the prologue skips the padding
-    traffic = Traffic(loaded, pixels + tiling.weight_bytes + stages * tiling.stage_reads + rewritten) + Traffic.of(
-        factors
+        upsampled=_upsampled(builder, feed),
     )
     view = Im2colView.of(lowering.walks, batch, round_up(conv.channels, spec.tile_k))
     order, steps = TileOrder.of(tiles.rows, tiles.columns, tiles.columns, conv.phases), conv.steps(spec.tile_k)
+    traffic = _traffic(contraction, feed, tiling)
     return SourcePlan(first, b, view, order, steps, steps, tiles, stages * tiling.stage_macs, traffic, halo=arguments)
+
+
+def _traffic(contraction: Contraction, feed: Feed, tiling: HaloTiling) -> Traffic:
+    spec, halo, _, stages, *_ = tiling
+    weights = contraction.filters.nbytes if halo.bundle else tiling.weight_bytes // spec.cluster
+    by_threads = [*feed.operands, *(part for position, part in enumerate(feed.parts) if position == feed.upsampled)]
+    pixels = stages * tiling.stage_bytes
+    rewritten = 2 * pixels * (feed.prologue is not None)  # at most, since the prologue skips the padding
+    shared = pixels + tiling.weight_bytes + stages * tiling.stage_reads + rewritten
+    return Traffic((stages - tiling.upsampled) * tiling.stage_bytes + weights, shared) + Traffic.of(by_threads)
 
 
 def image_map(builder: PlanBuilder, region: Region, box: Box, pixels: tuple[int, ...]) -> MapArgument:
@@ -88,5 +94,18 @@ def _bundled(contraction: Contraction) -> tuple[Memory, BundleFilters]:
 
 
 def _factor(builder: PlanBuilder, region: Region) -> Factor:
-    region = region if has_aligned_rows(region) else staging.copied(builder, region, "an operand")
+    region = _in_vectors(builder, region, "an operand")
     return Factor(region.pointer, Wide(region.strides[0] * (region.shape[0] > 1)))
+
+
+def _upsampled(builder: PlanBuilder, feed: Feed) -> UpsampledPart | None:
+    if feed.upsampled is None:
+        return None
+    small = _in_vectors(builder, feed.parts[feed.upsampled], "an input")
+    strides = tuple(map(Wide, small.strides[-2::-1]))
+    return UpsampledPart(small.pointer, UpsampledView(feed.firsts[feed.upsampled], small.shape[-1], strides))
+
+
+def _in_vectors(builder: PlanBuilder, region: Region, name: str) -> Region:
+    """The region, or a copy of it if threads cannot load its channels 16 bytes at a time."""
+    return region if has_aligned_rows(region) else staging.copied(builder, region, name)

@@ -19,6 +19,7 @@ class HaloTiling(NamedTuple):
     tiles: Tiling  # whose steps are a whole tile's, over all phases
     stages: int  # of the halo, in the whole launch
     pixels: int  # in one phase's tiles, without the tile that only fills a cluster
+    upsampled: int  # how many of the stages come from an upsampled tensor
 
     @classmethod
     def of(cls, lowering: Lowering, conv: Convolution, spec: GemmSpec, gpu: Gpu) -> "HaloTiling":
@@ -35,13 +36,12 @@ class HaloTiling(NamedTuple):
             grid = ceil_div(total, run)
             starts = total // depth + sum(first % depth > 0 for first in range(0, total, run))
             stages = (total + starts * (halo.planes - 1)) * steps // halo.planes
-        return cls(
-            spec,
-            halo,
-            Tiling(spec.cluster, pairs, columns, total, grid, steps * conv.phases),
-            stages,
-            rows * spec.tile_m,
-        )
+        feed, upsampled = lowering.contraction.feed, 0
+        if feed and feed.upsampled is not None:
+            own, whole = (ceil_div(each, spec.tile_k) for each in (feed.parts[feed.upsampled].shape[-1], conv.channels))
+            upsampled = stages * own // whole
+        tiles = Tiling(spec.cluster, pairs, columns, total, grid, steps * conv.phases)
+        return cls(spec, halo, tiles, stages, rows * spec.tile_m, upsampled)
 
     @property
     def stage_bytes(self) -> int:

@@ -5,6 +5,7 @@ from itertools import compress
 from math import prod
 from typing import NamedTuple
 
+from ...epilogue.operations import SINES
 from ...layouts.arithmetic import Wide, ceil_div
 from ...layouts.fast_divmod import INDEX_LIMIT, FastDivmod
 from ...layouts.im2col import Axis
@@ -58,7 +59,12 @@ def can_slide(contraction: Contraction, tensors: Sequence[Region]) -> bool:
 
 
 def _epilogue_fits(contraction: Contraction) -> bool:
-    """A 7x7 filter leaves registers for one result, and one 16-bit operand that differs from pixel to pixel."""
+    """A 7x7 filter leaves registers for one result, and one 16-bit operand that differs from pixel to pixel.
+
+    It leaves none for reducing the argument of a sine.
+    """
+    if any(expression.operations & SINES for expression in contraction.epilogue):
+        return False
     pixel_bytes = sum(each.element_bytes for each in compress(contraction.operands, _per_pixel(contraction)))
     return len(contraction.results) == 1 and len(contraction.operands) <= _MOST_OPERANDS and pixel_bytes <= 2
 

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from ...architectures import Gpu
 from ...layouts.arithmetic import round_up
+from ...planning.gemm.cost import SHARED_BYTES_PER_CYCLE
 from ...planning.plans import Launch
 from ...planning.region import Pointer
 from .operands import WORD, State, constant
@@ -16,7 +17,6 @@ from .pipes import PIPES, SCHEDULERS, WARP, cycles_of, macs_of, name_of, pipe_na
 from .timeline import Timeline
 from .walk import Program, Visit
 
-SHARED_BYTES_PER_CYCLE = 128  # for each SM: 32 banks of 4 bytes
 EFFORT = 100_000  # instructions to emulate before extrapolating from the CTAs walked so far
 _BUFFER_SPACING = 1 << 44  # between the addresses that the buffers are given
 # A warp's role is the first of these whose instructions it runs. Only a kernel with TMA and MMAs has roles.

@@ -38,6 +38,14 @@ def batch_norm(d, a):
     return _apply(d, a, f"nn.BatchNorm{max(a.rank - 2, 1)}d({a.extent(1)}, {options}){d.pick('', '.eval()')}")
 
 
+def rectified_batch_norm(d, a):
+    """In training, the backward pass takes such an activation's mask from the norms' inputs."""
+    normed = batch_norm(d, a)
+    if d.sometimes(0.3):
+        normed = d.let(f"{normed} + {d.pick(batch_norm, lambda _, same: same)(d, a)}")
+    return d.let(d.pick(f"F.relu({normed})", f"F.relu_({normed})", f"F.leaky_relu_({normed}, {d.pick(0.25, 0.0)})"))
+
+
 def layer_norm(d, a):
     """Over the last axes, which may first be the channels moved there."""
     moved = a.rank > 2 and d.sometimes(0.4)
@@ -99,4 +107,5 @@ def softmax(d, a):
     return d.let(f"{a}.softmax({d.pick(1, -1)})")
 
 
-NORMS = {group_norm: 5, instance_norm: 2, batch_norm: 4, layer_norm: 4, written_out: 4, reduction: 1.5, softmax: 0.3}
+NORMS = {group_norm: 5, instance_norm: 2, batch_norm: 3, rectified_batch_norm: 2, layer_norm: 4, written_out: 4}
+NORMS |= {reduction: 1.5, softmax: 0.3}

@@ -79,6 +79,14 @@ def upsample(d, a):
     return d.let(d.pick(*[f"F.interpolate({a}, scale_factor={how})"] * 8, *others))
 
 
+def skip_connection(d, a):
+    """As in a U-Net's decoder."""
+    large = upsample(d, a)
+    parts = [large, d.input(large.shapes)]
+    d.chance.shuffle(parts)
+    return d.let(f"torch.cat([{parts[0]}, {parts[1]}], 1)")
+
+
 def pool(d, a):
     require(a.rank == 4)
     return d.let(d.pick(f"F.avg_pool2d({a}, 2)", f"F.max_pool2d({a}, 2)", f"F.pixel_shuffle({a}, 2)"))

@@ -13,6 +13,7 @@ from cute_kernels.sass.bound import Bounds, bound_of
 from tests.harness import task_inputs
 from tests.simulator import simulated_gpu
 from tools import bound
+from tools.command import run_command
 
 pytest.importorskip("cutlass")
 
@@ -66,7 +67,9 @@ def test_the_counts_are_the_simulators(case):
 
 def test_the_command_finds_a_large_gemm_bound_by_its_tensor_cores(capsys):
     with pytest.raises(SystemExit) as ending:
-        bound.main(["--op", "linear", "--input", f"{132 * 256},1024", "--weight", "256,1024", "--arch", "sm_90a"])
+        run_command(
+            bound.bound, ["--op", "linear", "--input", f"{132 * 256},1024", "--weight", "256,1024", "--arch", "sm_90a"]
+        )
     microseconds = 256 * 256 * 1024 / 2048 / 1830  # an SM's multiply-adds, at 2048 a cycle and 1830 MHz
     printed = capsys.readouterr().out
     assert ending.value.code == 0 and f"times its MMAs' {microseconds:.1f} us" in printed

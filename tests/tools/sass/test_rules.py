@@ -15,6 +15,7 @@ from cute_kernels.sass.listing import Listing
 from cute_kernels.specs.gemm import PARTIAL_SUMS, GemmInput, GemmSpec
 from cute_kernels.specs.halo import GemmHalo
 from tools.sass import rules
+from tools.sass.flow import Flow
 from tools.sass.rules import Compiled
 
 pytest.importorskip("cutlass")
@@ -76,7 +77,7 @@ def test_a_sound_kernel_keeps_every_rule_and_its_k_loops_are_found(spec, mma, co
     assert (listing.registers, listing.local_bytes, kernel.shared_bytes) == (168, 0, spec.shared_bytes)
     assert len(listing.find(mma, kernel.consumer_loop)) == count
     assert len(listing.find("UTMALDG", kernel.producer_loop)) == 2
-    assert listing.depth(kernel.consumer_loop) == listing.depth(kernel.producer_loop) == 2
+    assert kernel.flow.depth(kernel.consumer_loop) == kernel.flow.depth(kernel.producer_loop) == 2
 
 
 @pytest.mark.slow
@@ -231,7 +232,7 @@ def test_a_single_buffered_loop_does_not_pass_for_a_double_buffered_one():
 
 
 def test_the_way_back_from_a_barriers_retry_is_no_loop():
-    assert written("top: HMMA; HMMA; HMMA; BRA retry; back: HMMA; BRA top; retry: BRA back").loops == [range(6)]
+    assert Flow(written("top: HMMA; HMMA; HMMA; BRA retry; back: HMMA; BRA top; retry: BRA back")).loops == [range(6)]
 
 
 def weight_gradient(*tile, run, **fields):

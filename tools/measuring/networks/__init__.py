@@ -1,6 +1,7 @@
 """Whole networks in plain torch, each with the layers of the workload of its name.
 
-They are written here so that the graph, and with it the fused kernels, does not depend on a library's version.
+The estimates use the libraries' own classes, but the benchmark cannot. Its kernels are built before it goes to a GPU
+host, which may lack those libraries, or have versions whose graphs need other kernels.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from math import prod
 
 import torch
 from torch import Tensor, nn
+
+from cute_kernels.models.conversion import CHANNELS_LAST
 
 from .hifigan import HifiGan
 from .resnet import Bottleneck, ResNet
@@ -22,7 +25,6 @@ _NETWORKS: dict[str, tuple[_Sized, _Sized]] = {
     "sd_vae": ((vae_decoder, (1, 4, 128, 128)), (lambda: vae_decoder((16, 8), 1, 2), (1, 4, 4, 4))),
     "nnunet": ((UNet3d, (2, 1, 128, 128, 128)), (lambda: UNet3d((8, 16)), (1, 1, 4, 4, 4))),
 }
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 _BRANCH_GAIN = 0.1  # each block starts near the identity, as usual, which keeps rounding errors from compounding
 
 
@@ -40,7 +42,7 @@ def network(name: str, small: bool, device: torch.device) -> tuple[nn.Module, Te
             nn.init.normal_(layer.weight, std=(taps * layer.in_channels) ** -0.5)
         elif isinstance(layer, Bottleneck):
             nn.init.constant_(layer.expand.get_parameter("1.weight"), _BRANCH_GAIN)
-    if memory_format := _CHANNELS_LAST.get(x.dim()):
+    if memory_format := CHANNELS_LAST.get(x.dim()):
         model.to(memory_format=memory_format)
         x = x.contiguous(memory_format=memory_format)
     return model.bfloat16().eval().requires_grad_(False), x.bfloat16()

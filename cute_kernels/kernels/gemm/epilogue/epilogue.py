@@ -119,10 +119,7 @@ class GemmEpilogue:
             chunks, [*chunks[1:], None], held, row_statistics(chunks, held)
         ):
             operands, fetched = fetched, self.prefetch(following, fetched) if following else []
-            run = [
-                finished(result.finish, statistics[at], value, [x and x[at] for x in operands], self.arguments.scalars)
-                for at, value in enumerate(values)
-            ]
+            run = finished(result.finish, statistics, values, operands, self.arguments.scalars)
             buffer = self.store(result).write(self.arguments.results[-1], chunk, run, buffer)
         return buffer
 

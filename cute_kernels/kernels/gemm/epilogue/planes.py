@@ -58,7 +58,7 @@ class _Planes:
             self._store_row(row[0], own, size)
 
     def store_pairs(self, rows: Sequence[Sequence[Vector]], words: Words) -> None:
-        """Stores two pixels per word. An even row's lane takes it and the next; an odd row's, the pair eight below."""
+        """Stores two pixels a word. The lanes of two neighbouring rows trade halves, and each stores one pair."""
         odd = (thread_in_warpgroup() & QUAD) != 0
         selectors = [choose(odd, each ^ _SWAPPED, each) for each in (_LOWER_HALVES, _UPPER_HALVES)]
         for upper, lower in zip(rows[::2], rows[1::2]):

@@ -11,7 +11,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Uint32
+from cutlass import Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warp
 
 from ....layouts.arithmetic import Index, choose
@@ -19,7 +19,7 @@ from ....layouts.device import plain
 from ....specs.statistics import QUAD, PartialStatistics
 from ... import access
 from ...access import Words, thread_in_warpgroup
-from ...assembly import inline
+from ...assembly import has_bit
 from ...moments import across_quad, share_of_one, squares_of_lines, sum_of_lines
 from ...statistics import Reducer, Row, each_sample, value_at
 from ...types import ELEMENT_TYPES
@@ -30,12 +30,12 @@ _WARP = 32  # lanes. Each gives ldmatrix one row's address, and votes on one row
 
 
 def _block(chunk: Chunk) -> Index:
-    """The number of the slots' block that starts with this chunk."""
+    """The number of the block of rows that starts with this chunk, by which its slots are found."""
     return Int32(Uint32(chunk.counted_row()) // chunk.spec.statistics_rows)
 
 
 def _may_span(chunk: Chunk) -> bool:
-    """Whether a block may touch no sample or several. A halo's has one, unless its tile only pads a cluster."""
+    """Whether a block's rows may lie in several samples, or in none, as those of a tile that only fills a cluster."""
     return not chunk.spec.in_strips or chunk.spec.cluster > 1
 
 
@@ -88,7 +88,7 @@ class Columns:
 
         def reduce_sample(sample: Index, state: Int32) -> Int32:
             slot = slots.slot(0, block, sample)
-            # If two opposite corners of the band count, all its rows do. That is the usual case, and it needs no masks.
+            # If two opposite corners of the band are in the result and the sample, all its rows are and need no masks.
             cutlass.if_generate(
                 self._counts(sample, 0, 0) & self._counts(sample, spec.slabs - 1, spec.slab - 1),
                 lambda: self._reduce_rows(slot, [True] * (spec.consumer_rows // QUAD), Float32(spec.consumer_rows)),
@@ -111,7 +111,7 @@ class Columns:
         for first in range(0, spec.consumer_rows, _WARP):
             ballot = cute.arch.vote_ballot_sync(self._counts(sample, first // spec.slab, first % spec.slab + lane))
             own = ballot >> (lane & (QUAD - 1)) * 2
-            live += [_has_bit(own, row + step) for row in range(0, _WARP, 8) for step in range(2)]
+            live += [has_bit(own, row + step, volatile=False) for row in range(0, _WARP, 8) for step in range(2)]
             count += cute.arch.popc(ballot)
         return live, Float32(count)
 
@@ -142,9 +142,3 @@ class Columns:
             access.store(
                 partials.counts + slot, 4, [count.bitcast(Int32)], (thread | chunk.tile.n | chunk.tile.group) == 0
             )
-
-
-def _has_bit(word: Int32, bit: int) -> Boolean:
-    """Tests a bit in one instruction. Written in Python, it would become a shift and a test."""
-    text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.b32 $0, bit, 0; }}"
-    return inline(text, "=b,r", [word], [Boolean])[0]

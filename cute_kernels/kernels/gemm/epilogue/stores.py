@@ -48,7 +48,7 @@ class TmaStore:
             cute.arch.cp_async_bulk_wait_group(self.buffers.count - 2, read=True)
         cute.arch.barrier(barrier_id=FIRST_CONSUMER_BARRIER + self.consumer, number_of_threads=WARPGROUP)
         if self.leads:
-            with cute.arch.elect_one():  # always the same lane, whose bulk groups the waits count
+            with cute.arch.elect_one():  # always the same lane, since a thread can wait only for its own stores
                 for part, corner in chunk.boxes(self.buffers, buffer):
                     tma.store(result.memory, part, corner)
                 cute.arch.cp_async_bulk_commit_group()

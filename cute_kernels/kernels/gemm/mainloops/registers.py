@@ -10,13 +10,24 @@ from cutlass import Float32
 
 from ....layouts.arithmetic import Index, choose
 from ....specs.gemm import GemmSpec
-from ....specs.mainloops import SLAB, WARPGROUP
+from ....specs.mainloops import SLAB, WARPGROUP, WGMMA
+from ...assembly import inline
 from ..ring import Cursor
 from ..scheduler import Tile
 from .mainloop import Mainloop
 
 _FIRST_TURN_BARRIER = 3  # barrier 0 is the CTA's, and 1 and 2 serve the consumers' stores
 PassTurn = Callable[[], None]
+
+
+def below_the_wait(sums: list[Float32]) -> list[Float32]:
+    """The results of wgmmas, for use after the wait that covers them.
+
+    The compiler takes a wgmma's results to be ready at once, and may move their first use above the wait. So they
+    pass through an empty block of assembly, which it must keep below.
+    """
+    constraints = ",".join(["=f"] * len(sums) + [str(at) for at in range(len(sums))])
+    return inline("", constraints, sums, [Float32] * len(sums), volatile=True)
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,9 @@ class Registers:
 
     def read(self, slab: int, column: int) -> list[Float32]:
         first, count = (size * SLAB // WARPGROUP for size in (slab * self.spec.mma_columns + column, self.spec.chunk))
-        return [self.sums[first + value] for value in range(count)]
+        values = [self.sums[first + value] for value in range(count)]
+        # One chunk at a time: with all of a tile's sums in one block, ptxas lengthens the K loop.
+        return below_the_wait(values) if self.spec.mainloop == WGMMA.name else values
 
 
 class RegisterMainloop(Mainloop):
@@ -51,7 +64,7 @@ class RegisterMainloop(Mainloop):
         """Waits until the other consumer has issued its tile's MMAs, and skips the stages that they read."""
         if not self.spec.pingpong:
             return cursor
-        # Without the wait, a barrier's parity from two laps ago could be mistaken for a full stage.
+        # A barrier tracks only a lap's parity. A consumer that ran a lap ahead would take an old stage for a full one.
         previous, own = tile.index - self.source.scheduler.stride, _FIRST_TURN_BARRIER + self.consumer
         cutlass.if_generate(previous >= 0, partial(cute.arch.barrier, barrier_id=own, number_of_threads=2 * WARPGROUP))
         return self.shared.ring("operands").skip(cursor, choose(previous >= 0, self.source.tile(previous).steps, 0))

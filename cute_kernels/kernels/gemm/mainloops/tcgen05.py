@@ -110,6 +110,6 @@ class Issuer:
 
 
 def _commit(barrier: cute.Pointer, ctas: int) -> None:
-    """Arrives on this barrier of each of the cluster's first CTAs once the MMAs issued so far have finished."""
+    """Arrives on this barrier, in one CTA or in all of the cluster, once the MMAs issued so far have finished."""
     with cute.arch.elect_one():  # always the lane that issued them
         tcgen05.commit(barrier, cutlass.Int16(2**ctas - 1) if ctas > 1 else None)

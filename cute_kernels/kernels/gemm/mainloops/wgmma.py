@@ -55,7 +55,7 @@ class WgmmaMainloop(RegisterMainloop):
         spec, mma = self.spec, _tiled_mma(self.spec)
         a = self.shared.a.matrix(not spec.a.run, self.first_row, spec.consumer_rows)
         b = self.shared.b.matrix(not spec.b.run, 0, spec.tile_n)
-        whole = mma.get_slice(0)  # every thread names the same slabs
+        whole = mma.get_slice(0)  # a descriptor is the same in every thread
         return mma.make_fragment_A(whole.partition_A(a)), mma.make_fragment_B(whole.partition_B(b))
 
     def _multiply(

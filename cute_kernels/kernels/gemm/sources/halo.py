@@ -62,13 +62,17 @@ class HaloSource(Source):
             cutlass.if_generate(warp >= (1 + self.spec.loop.consumers) * WARPS, self._apply_prologue)
 
     def load_stage(self, tile: Tile, step: Index, cursor: Cursor, warp: Int32) -> None:
-        self.shared.ring("operands").expect(cursor, self.halo.boxes * self.spec.a_box.nbytes)
-        inputs = self._inputs(tile, step)
-        load = partial(self._load_halo, inputs, cursor.stage)
-        if not self.halo.joins:
-            return load(self.arguments.a, 0)
-        first, second = partial(load, self.arguments.a, 0), partial(load, self.given.appended, self.given.cat_at)
-        cutlass.if_generate(inputs[0, 0][0] < self.given.cat_at, first, second)
+        inputs, given = self._inputs(tile, step), self.given
+        channel, load = inputs[0, 0][0], partial(self._load_halo, inputs, cursor)
+        if given.upsampled is not None:  # its stages go to the prologue's warps empty
+            view, hand_over = given.upsampled.view, partial(self.shared.ring("operands").expect, cursor, 0)
+            other = partial(load, self.arguments.a, choose(view.first == 0, view.channels, 0))
+            cutlass.if_generate(view.holds(channel), hand_over, other)
+        elif self.halo.joins:
+            first, second = partial(load, self.arguments.a, 0), partial(load, given.appended, given.cat_at)
+            cutlass.if_generate(channel < given.cat_at, first, second)
+        else:
+            load(self.arguments.a, 0)
 
     def first_group(self, tile: Tile) -> Int32:
         assert self.halo.bundle is not None
@@ -87,12 +91,13 @@ class HaloSource(Source):
         (deep, channel), corner = self._split(tile, step), self.given.view.corner(self.halo, tile.row)
         return self.halo.inputs(tile.im2col.matrix[corner, self.halo.tap(channel, (0, 0, deep)), 0], self.spec.tile_k)
 
-    def _load_halo(self, inputs: Coordinates, stage: Index, atom: Memory, first_channel: Index) -> None:
-        barrier = self.shared.ring("operands").full(stage)
+    def _load_halo(self, inputs: Coordinates, cursor: Cursor, atom: Memory, first_channel: Index) -> None:
+        ring, stage = self.shared.ring("operands"), cursor.stage
+        ring.expect(cursor, self.halo.boxes * self.spec.a_box.nbytes)
         for row in range(0, self.halo.rows, self.spec.a_box.rows):
             channel, *pixel = inputs[row, 0]
             # The atom was traced with eight rows. The tensor map has the box's true extents.
-            tma.load(atom, (channel - first_channel, *pixel), self.shared.a.rows(stage, row, 8), barrier)
+            tma.load(atom, (channel - first_channel, *pixel), self.shared.a.rows(stage, row, 8), ring.full(stage))
 
     @cute.jit
     def _load_weights(self) -> None:

@@ -2,15 +2,19 @@
 
 Each scheduler has only one of these warps, which must hide its own latencies. So its loop has no branch within: it
 transforms several vectors at once, and predicates leave out the loads and stores of the padding.
+
+These warps also load the stages of an upsampled tensor, so that the large image never exists in global memory.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32, Uint64
 
+from ....epilogue import ACCUMULATOR
 from ....layouts.arithmetic import Index, is_inside
 from ....layouts.device import plain
 from ....layouts.dsl import Coordinates
@@ -27,6 +31,7 @@ from ..shared import Shared, operand_type
 _VECTOR = VECTOR_BYTES // 2  # elements
 _SPACING = WARPGROUP * VECTOR_BYTES  # between a thread's vectors: whole swizzle periods, so a constant
 _BATCH = 2  # vectors at once. With a whole stage unrolled, ptxas spills
+_COPIES = 4  # whose addresses are computed at once, so that their latencies overlap
 Mask = Any  # an unsigned integer with a bit for each of a thread's vectors. A stage has room for fewer than 64
 
 
@@ -61,7 +66,6 @@ class Prologue:
             mask |= self._mask_type(inside) << self._mask_type(turn)
         return mask
 
-    @cute.jit
     def apply(self, inputs: Coordinates, pixels: Mask, cursor: Cursor) -> Cursor:
         """Transforms one stage, whose image coordinates are `inputs`. The padding keeps TMA's zeros."""
         ring, first = self.shared.ring("operands"), inputs[0, self.channel]
@@ -70,12 +74,34 @@ class Prologue:
         operands, wanted = self._operands(first, exists), self._mask_type(cutlass.select_(exists, pixels, pixels & 0))
         address = self.address + cursor.stage * self.spec.a_stage.nbytes
         ring.wait_full(cursor)
+        if self.given.upsampled is not None:
+            is_upsampled = self.given.upsampled.view.holds(inputs[0, 0][0])
+            cutlass.if_generate(is_upsampled, partial(self._upsample, inputs, address, wanted))
+        if self.halo.prologue != ACCUMULATOR:
+            self._transform_stage(address, wanted, operands)
+        self.shared.ring("prologue").fill_after_stores(cursor.stage)
+        return ring.next(cursor)
+
+    @cute.jit
+    def _upsample(self, inputs: Coordinates, address: Int32, wanted: Mask) -> None:
+        """Fills the thread's vectors from the small image. It transforms only those itself, so it needs no barrier."""
+        for turn in cutlass.range(len(self.rows), unroll=_COPIES):
+            row, is_present = self.first_row + turn * self.rows.step, (wanted >> self._mask_type(turn) & 1) != 0
+            source = self._source(inputs[row, self.channel])
+            access.start_copy(address + turn * _SPACING, source, is_present, row < self.halo.rows)
+        access.wait_for_copies()
+
+    def _source(self, element: tuple[Index, ...]) -> cute.Pointer:
+        assert self.given.upsampled is not None
+        pointer, view = self.given.upsampled
+        return pointer + view.offset(self.halo.upsampling, element)
+
+    @cute.jit
+    def _transform_stage(self, address: Int32, wanted: Mask, operands: list[list[Float32]]) -> None:
         for _ in cutlass.range(len(self.rows) // _BATCH, unroll=1):
             self._transform(_BATCH, address, wanted, operands)
             address, wanted = address + _BATCH * _SPACING, wanted >> _BATCH
         self._transform(len(self.rows) % _BATCH, address, wanted, operands)
-        self.shared.ring("prologue").fill_after_stores(cursor.stage)
-        return ring.next(cursor)
 
     @property
     def _mask_type(self) -> Any:

@@ -1,4 +1,4 @@
-"""Decides whether a convolution stores a contiguous result itself, where the graph would copy it to that layout.
+"""Decides whether a convolution stores a contiguous result itself, where torch would copy it or read it slowly.
 
 Kernels that were built for either layout run both, so this decision never makes a registry miss.
 """
@@ -16,10 +16,21 @@ from ....problems.tasks import Forward
 from ....registry import Registry
 from ....specs.gemm import GemmSpec
 from ...estimates import is_strided
-from ..graph.nodes import example, is_contiguous, is_graph_input, shape_of
+from ..graph.nodes import (
+    example,
+    first_input,
+    is_contiguous,
+    is_graph_input,
+    operation,
+    reduced_axes,
+    shape_of,
+)
 from ..graph.pins import is_observed, may_notice_strides
-from ..graph.views import base_of
+from ..graph.pointwise import is_elementwise
+from ..graph.views import base_of, is_reshape
+from ..graph.walks import walk
 from ..match.fusion import Fusion
+from ..match.products import is_product
 
 
 def in_cheapest_layout(fusion: Fusion, problem: Problem, gpu: Gpu) -> tuple[Fusion, Problem]:
@@ -28,7 +39,7 @@ def in_cheapest_layout(fusion: Fusion, problem: Problem, gpu: Gpu) -> tuple[Fusi
     if not (isinstance(problem, ConvProblem) and product.geometry) or product.doubled or product.shuffle:
         return fusion, problem
     images = [node for node, result in fusion.written.items() if not result.is_statistic]
-    if not images or not all(_is_only_read_contiguous(node, fusion) for node in images):
+    if not images or not all(_is_best_contiguous(node, fusion) for node in images):
         return fusion, problem
     contiguous = replace(problem, memory_format="contiguous")
     if not _pays(fusion, problem, contiguous, gpu) or Registry.default().tuned(Forward(problem), gpu):
@@ -38,10 +49,22 @@ def in_cheapest_layout(fusion: Fusion, problem: Problem, gpu: Gpu) -> tuple[Fusi
     ), contiguous
 
 
-def _is_only_read_contiguous(node: Node, fusion: Fusion) -> bool:
-    is_planar = shape_of(node) == fusion.product.shape and is_contiguous(example(node)) and is_strided(example(node), 1)
-    readers_notice = all(may_notice_strides(user) or user in fusion.members for user in node.users)
-    return is_planar and is_observed(node) and readers_notice
+def _is_best_contiguous(node: Node, fusion: Fusion) -> bool:
+    if not (shape_of(node) == fusion.product.shape and is_contiguous(example(node)) and is_strided(example(node), 1)):
+        return False
+    readers = [user for user in node.users if user not in fusion.members]
+    if is_observed(node) and all(map(may_notice_strides, readers)):
+        return True
+    later = walk(node, lambda each: each.users if each is node or is_elementwise(each) or is_reshape(each) else ())
+    return not any(map(is_product, readers)) and any(map(_normalises_lines, later))
+
+
+def _normalises_lines(node: Node) -> bool:
+    """Whether it starts a norm or a softmax along the last axis, which takes Inductor three passes unless dense."""
+    is_softmax = operation(node) == "amax" and any(operation(user) == "sub" for user in node.users)
+    if not (is_softmax or operation(node) == "var_mean"):
+        return False
+    return example(first_input(node)).ndim - 1 in reduced_axes(node)
 
 
 def _pays(fusion: Fusion, problem: ConvProblem, contiguous: ConvProblem, gpu: Gpu) -> bool:

@@ -17,7 +17,8 @@ from ..graph.nodes import shape_of
 from ..graph.pointwise import leave_to_torch
 from ..match.fusion import Fusion
 from ..match.products import Product
-from .selection import Candidate, Options, candidates, pays, unless_slower
+from .gains import Candidate, pays
+from .selection import Options, candidates, unless_slower
 
 _NOT_SAVED = "the file has no kernel for it, as when it was saved under another version of torch"
 

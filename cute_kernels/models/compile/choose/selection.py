@@ -3,13 +3,9 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
-from .... import planning
-from ....architectures import Gpu
-from ....epilogue import Result
 from ....errors import UnsupportedProblem
 from ....ops.support import DISGUISE, META, gpu_for, refusal
 from ....problems import Problem
@@ -22,6 +18,7 @@ from ..graph.nodes import is_layer
 from ..graph.pointwise import leave_to_torch
 from ..match.fusion import Fusion
 from ..match.products import Product
+from .gains import Candidate, pays
 from .layouts import in_cheapest_layout
 from .losses import fusion_loss
 
@@ -40,11 +37,6 @@ class Options:
     def in_graph(self, is_inference: bool) -> "Options":
         """The options for one graph. Training never folds upsampling, since its gradients use the unfolded weight."""
         return replace(self, fold_upsample=self.fold_upsample and is_inference)
-
-
-class Candidate(NamedTuple):
-    fusion: Fusion
-    problems: tuple[Problem, ...]  # the fused op's, then that of folded upsampling's correction
 
 
 def choose(
@@ -116,25 +108,6 @@ def _runnable(fusions: Iterable[Fusion]) -> Iterator[Candidate]:
     for each in candidates(fusions):
         if not any(refusal(problem, each.fusion.product.result.device) for problem in each.problems):
             yield each
-
-
-def pays(candidate: Candidate, bare: Problem, gpu: Gpu) -> bool:
-    """Whether the fusion is predicted to beat a simpler one plus a separate torch pass for the rest.
-
-    The answer depends on sizes, so a fusion that the registry was built for skips this test.
-    """
-    problem, results = candidate.problems[0], candidate.fusion.results
-    image_bytes = Forward(bare).outputs[0].nbytes
-    if problem.is_fed and not planning.feeding_pays(Forward(problem), gpu):
-        return False
-    if candidate.fusion.product.shuffle:
-        return planning.beats_a_pass(Forward(problem.bare()), Forward(bare.bare()), 2 * image_bytes, gpu)
-    if results[-1].over:
-        plain = dict.fromkeys(Result(each.expression, each.dtype) for each in results if not each.is_statistic)
-        simpler = replace(problem, epilogue=tuple(plain) or (results[0].expression,))
-        moved = image_bytes if results[-1].is_statistic else 2 * image_bytes
-        return planning.beats_a_pass(Forward(problem), Forward(simpler), moved, gpu)
-    return True
 
 
 def _is_available(task: Task, device: torch.device) -> bool:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import sympy  # type: ignore[import-untyped]
 from torch.fx import Node
 
-from .nodes import Extent, Shape, extents, first_input, same_size, shape_of, with_rank
+from ....problems.tensor_type import with_rank
+from .nodes import Extent, Shape, extents, first_input, same_size, shape_of
 from .views import is_reshape, permutation_of
 
 

@@ -52,11 +52,6 @@ def same_size(first: Sequence[Extent], second: Sequence[Extent]) -> bool:
     return (difference if isinstance(difference, int) else difference.expand()) == 0
 
 
-def with_rank(shape: Shape, rank: int) -> Shape:
-    """The shape with the leading ones that broadcasting adds."""
-    return (1,) * (rank - len(shape)) + shape
-
-
 def hints(sizes: Iterable[Any]) -> tuple[int, ...]:
     """The sizes of the call that is being compiled, read without fixing the graph to them."""
     known: tuple[Any, ...] = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)

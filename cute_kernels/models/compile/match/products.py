@@ -15,7 +15,7 @@ from ....ops.arguments import problem_of
 from ....ops.call import ConvOptions, LinearOptions, Options
 from ....ops.library import INPUT_GRADIENT
 from ....problems import Problem
-from ....problems.tensor_type import DTYPE_BYTES, TensorType
+from ....problems.tensor_type import DTYPE_BYTES, TensorType, with_rank
 from ....runtime.binding import dtype_name
 from ..graph.axes import Axes, Part, own_axes, shape_from
 from ..graph.nodes import (
@@ -30,7 +30,6 @@ from ..graph.nodes import (
     operation,
     shape_of,
     sole_user,
-    with_rank,
 )
 from ..graph.views import base_of, is_reshape
 
@@ -55,6 +54,7 @@ class Feeding(NamedTuple):
     tree: Expr = ACCUMULATOR
     operands: tuple[Node, ...] = ()
     parts: tuple[Node, ...] = ()  # the two that are read in place of their `cat`
+    scales: tuple[tuple[int, ...], ...] = ()  # by which each of those is upsampled, if one is
 
 
 UNFED = Feeding()
@@ -80,7 +80,8 @@ class Product:
     @property
     def absorbed(self) -> tuple[str, ...]:
         """The names of the steps that are fused in front of the product, for a report."""
-        steps = {"upsample": self.doubled, "cat": self.feeding.parts, "prologue": self.feeding.tree != ACCUMULATOR}
+        tree, _, parts, scales = self.feeding
+        steps = {"upsample": self.doubled or scales, "cat": parts, "prologue": tree != ACCUMULATOR}
         return tuple(name for name, present in steps.items() if present)
 
     @property
@@ -187,7 +188,7 @@ class Product:
             types = tuple(TensorType(shape, "float32") for shape in shapes)
             fusion |= {"prologue": self.feeding.tree, "prologue_operands": types}
         if self.feeding.parts:
-            fusion["cat_at"] = shape_of(self.feeding.parts[0])[1]
+            fusion |= {"cat_at": shape_of(self.feeding.parts[0])[1], "cat_scales": self.feeding.scales}
         bias = self.bias is not None and not self.halves
         return checked_problem(input, weight, self.result.dtype, self.options, bias=bias, **fusion)
 

@@ -1,4 +1,5 @@
-"""Finds what a product can do to its input on the way in: pointwise work for each channel, and a `cat` of two.
+"""Finds what a product can do to its input on the way in: pointwise work for each channel, and a `cat` of two
+tensors, of which one may be upsampled.
 
 Only what nothing else reads is taken. A tensor that is saved for a wgrad, say, is in memory anyway.
 """
@@ -11,11 +12,22 @@ from torch.fx import Node
 
 from ....epilogue import ACCUMULATOR, operand
 from ....ops.tracing.torch_operations import FLOATS, Value
-from ..graph.nodes import arguments, example, first_input, is_ours, is_widening, operation, shape_of, tensor_inputs
+from ..graph.nodes import (
+    arguments,
+    example,
+    first_input,
+    is_ours,
+    is_widening,
+    operation,
+    shape_of,
+    tensor_inputs,
+    unwidened,
+)
 from ..graph.pointwise import call_behind, fill_value, is_elementwise, lowered
 from ..graph.views import base_of, is_reshape
 from ..graph.walks import reachable
 from .products import Feeding, Product, is_row_major
+from .upsampling import before_upsampling
 
 
 def fed(product: Product) -> Iterator[Product]:
@@ -27,10 +39,13 @@ def fed(product: Product) -> Iterator[Product]:
         return
     longest, shortest = (_with_prologue(product, through_sums) for through_sums in (True, False))
     for plain in filter(None, [shortest] if longest == shortest else [longest, shortest]):
-        if parts := _two_parts(plain):
-            yield replace(plain, feeding=plain.feeding._replace(parts=parts))
-        if plain.is_fed:
+        yield from (replace(plain, feeding=each) for each in _joined(plain) if _can_read(plain, *each.parts))
+        if plain.is_fed and _can_read(plain, plain.input):
             yield plain
+
+
+def _can_read(product: Product, *images: Node) -> bool:
+    return all(example(image).dtype == product.result.dtype for image in images)
 
 
 def _fed_linear(product: Product) -> Product | None:
@@ -41,16 +56,28 @@ def _fed_linear(product: Product) -> Product | None:
     if not is_reshape(rows) or shape_of(image := first_input(rows)) != product.input_shape or len(image.users) != 1:
         return None
     found = _with_prologue(replace(product, input=image), through_sums=True)
-    return found if found and found.feeding.operands and is_ours(base_of(found.input)) else None
+    if found is None or not _can_read(found, found.input):
+        return None
+    return found if found.feeding.operands and is_ours(base_of(found.input)) else None
 
 
-def _two_parts(product: Product) -> tuple[Node, ...]:
+def _joined(product: Product) -> Iterator[Feeding]:
+    """The ways to read a `cat` of two as its parts: with one of them as it was before upsampling, or as they are."""
     cat = product.input
     if operation(cat) != "cat" or len(cat.users) != 1 or arguments(cat).get("dim", 0) % example(cat).ndim != 1:
-        return ()
-    parts = tuple(arguments(cat)["tensors"])
-    alike = all(example(part).dtype == product.result.dtype and example(part).ndim > 2 for part in parts)
-    return parts if len(parts) == 2 and alike and all(isinstance(shape_of(part)[1], int) for part in parts) else ()
+        return
+    given = arguments(cat)["tensors"]
+    if len(given) != 2 or not all(example(part).ndim > 2 and isinstance(shape_of(part)[1], int) for part in given):
+        return
+    # Autocast upsamples in float32, and so widens the other part too.
+    parts = [part if _can_read(product, part) else unwidened(part) for part in given]
+    for position, part in enumerate(given):
+        small, doubled = before_upsampling(part, product.result.dtype)
+        if doubled:
+            own, other = tuple(1 + twice for twice in doubled), (1,) * len(doubled)
+            pair, scales = ((small, parts[1]), (own, other)) if position == 0 else ((parts[0], small), (other, own))
+            yield product.feeding._replace(parts=pair, scales=scales)
+    yield product.feeding._replace(parts=tuple(parts))
 
 
 def _with_prologue(product: Product, through_sums: bool) -> Product | None:
@@ -80,8 +107,6 @@ def _with_prologue(product: Product, through_sums: bool) -> Product | None:
             operands.append(node)
     result, private = values.get(end), all(node.users.keys() <= inside for node in inside - {end})
     if not (isinstance(result, Value) and private and len(images) == 1):
-        return None
-    if example(images[0]).dtype != product.result.dtype:
         return None
     return replace(product, input=images[0], feeding=Feeding(result.expr, tuple(operands)))
 

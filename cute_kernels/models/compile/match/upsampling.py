@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ....problems.tensor_type import with_rank
 from ....torch_private import real_tensors
 from ..graph.nodes import (
     arguments,
@@ -23,7 +24,6 @@ from ..graph.nodes import (
     same_size,
     shape_of,
     unwidened,
-    with_rank,
 )
 from ..graph.views import is_reshape
 from ..graph.walks import reachable
@@ -34,12 +34,10 @@ _TAPS = 3
 
 def folded(product: Product) -> Product | None:
     """The product on the small image. None unless it is a plain convolution of an upsampled one."""
-    geometry, large = product.geometry, product.input
+    geometry = product.geometry
     if geometry is None or geometry.padding is None or geometry.transposed or product.halves:
         return None
-    while is_widening(large) or (is_copy(large) and example(large).dtype == product.result.dtype):
-        large = first_input(large)
-    doubled, taps = _doubled_axes(large), shape_of(product.weight)[2:]
+    (small, doubled), taps = before_upsampling(product.input, product.result.dtype), shape_of(product.weight)[2:]
     if (
         not any(doubled)
         or set(geometry.stride) != {1}
@@ -54,7 +52,16 @@ def folded(product: Product) -> Product | None:
     if any(side < doubled[position // 2] for position, side in enumerate(padding)):
         return None
     transposed = geometry._replace(stride=tuple(1 + twice for twice in doubled), padding=padding, transposed=True)
-    return replace(product, input=unwidened(first_input(large)), geometry=transposed, doubled=doubled)
+    return replace(product, input=small, geometry=transposed, doubled=doubled)
+
+
+def before_upsampling(image: Node, dtype: torch.dtype) -> tuple[Node, tuple[bool, ...]]:
+    """For an image that is read as `dtype`: the small one that it repeats, if any, and which axes are doubled."""
+    large = image
+    while is_widening(large) or (is_copy(large) and example(large).dtype == dtype):
+        large = first_input(large)
+    doubled = _doubled_axes(large)
+    return (unwidened(first_input(large)), doubled) if any(doubled) else (image, ())
 
 
 def _doubled_axes(node: Node) -> tuple[bool, ...]:

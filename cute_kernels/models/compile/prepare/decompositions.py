@@ -5,6 +5,7 @@ a shorter and more accurate one than its primitives spell, and the one that regi
 """
 
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ Table = dict[Any, Callable[..., Any]]
 
 _WHOLE = (*ACTIVATIONS, BATCH_NORM.overloadpacket.__name__)
 _PRODUCTS = ("mm", "addmm")  # Inductor turns small ones into sums, by rules that differ between devices
+_MAX_POOL_GRADIENT = aten.max_pool2d_with_indices_backward.default
 
 
 def _glu(input: Tensor, dim: int = -1) -> Tensor:
@@ -128,7 +130,19 @@ def before_the_pass(table: Table) -> Table:
     rules = {
         op: _unless_constant(rule) if getattr(op, "overloadpacket", op) in kept else rule for op, rule in table.items()
     }
+    if scattering := rules.get(_MAX_POOL_GRADIENT):
+        rules[_MAX_POOL_GRADIENT] = partial(_max_pool_gradient, scattering)
     return rules | OPENED
+
+
+def _max_pool_gradient(scattering: Callable[..., Any], gradient: Tensor, input: Tensor, *options: Any) -> Any:
+    """Keeps the op whole where few windows cover a pixel, so that Inductor gathers the gradient inside its readers.
+
+    Torch's own rule scatters it into contiguous float32 memory, which is three more passes between two of our layers.
+    """
+    taps, strides, _, dilations = options[:4]
+    is_narrow = max(taps) <= 2 * min(strides or taps) and set(dilations) == {1}
+    return NotImplemented if is_narrow else scattering(gradient, input, *options)
 
 
 def _unless_constant(rule: Callable[..., Any]) -> Callable[..., Any]:

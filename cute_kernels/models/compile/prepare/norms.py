@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from ....problems.tensor_type import with_rank
 from ....torch_private import is_erased
 from ..graph.axes import quotient
 from ..graph.builder import Builder
@@ -27,7 +28,6 @@ from ..graph.nodes import (
     sole_user,
     tensor_inputs,
     unwidened,
-    with_rank,
 )
 from ..graph.pointwise import is_elementwise
 from ..graph.views import is_reshape, renames_axes
@@ -73,6 +73,12 @@ def spell_norms(builder: Builder) -> None:
         if not is_erased(node) and _subtracts_mean(node, means):
             _fold_into_multiply_add(builder, node)
     builder.graph.eliminate_dead_code()
+
+
+def batch_normalised(graph: Graph) -> set[Node]:
+    """The inputs of the training batch norms that follow a product."""
+    norms = filter(None, map(_norm_at, graph.find_nodes(op="call_function", target=aten.var_mean.correction)))
+    return {image for image, span in norms if span.over == "batch"}
 
 
 def is_image(node: Node) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ....problems.tensor_type import with_rank
 from ....torch_private import is_erased
 from ..graph.builder import Builder
 from ..graph.nodes import (
@@ -22,7 +23,6 @@ from ..graph.nodes import (
     same_size,
     shape_of,
     tensor_inputs,
-    with_rank,
 )
 from ..graph.pins import can_replace, is_pinned, replace
 from ..graph.pointwise import call_behind, is_elementwise

@@ -7,7 +7,18 @@ from torch.fx import Node
 
 from ....torch_private import tree_leaves
 from ..graph.builder import Builder
-from ..graph.nodes import arguments, example, extents, first_input, is_graph_input, operation, same_size, shape_of
+from ..graph.nodes import (
+    arguments,
+    example,
+    extents,
+    first_input,
+    is_graph_input,
+    is_widening,
+    operation,
+    same_size,
+    shape_of,
+)
+from ..graph.pointwise import is_elementwise
 
 aten = torch.ops.aten
 
@@ -30,6 +41,15 @@ def spell_as_reshapes(builder: Builder) -> None:
         whole = same_size(shape_of(node), shape_of(source)) and not arguments(node).get("storage_offset")
         if whole and _is_row_major(node) and _is_row_major(source):
             node.target, node.args, node.kwargs = aten.reshape.default, node.args[:2], {}
+
+
+def widen_in_each_reader(builder: Builder) -> None:
+    """Gives each pointwise op and sum its own widening cast, or Inductor may store their shared input in float32."""
+    for node in builder.graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
+        if is_widening(node) and len(node.users) > 1:
+            for reader in [each for each in node.users if is_elementwise(each) or operation(each) == "sum"]:
+                with builder.before(reader, origin=node):
+                    reader.replace_input_with(node, builder.cast(first_input(node), example(node).dtype))
 
 
 def rejoin_splits(builder: Builder) -> None:

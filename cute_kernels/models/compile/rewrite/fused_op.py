@@ -9,10 +9,11 @@ from ....epilogue import ACCUMULATOR
 from ....epilogue.text import encode_epilogue
 from ....ops.library import FED, FORWARD
 from ....problems import Problem
+from ....problems.tensor_type import with_rank
 from ....torch_private import is_erased
 from ..graph.axes import own_axes, shape_from
 from ..graph.builder import Builder
-from ..graph.nodes import example, first_input, shape_of, with_rank
+from ..graph.nodes import example, first_input, shape_of
 from ..graph.pins import is_pinned, replace
 from ..graph.walks import readers_up_to
 from ..match.fusion import Fusion, Operand
@@ -56,9 +57,12 @@ def _fused_op(builder: Builder, fusion: Fusion, problem: Problem) -> Node:
     op = FED if product.is_fed else FORWARD.of(product.options)
     inputs = _fed_inputs(builder, product) if product.is_fed else (_input(builder, product),)
     bias = product.bias if problem.bias else None
-    operands = [_operand(builder, product, each) for each in fusion.operands]
-    epilogue = problem.epilogue and encode_epilogue(problem.epilogue)
     weight = _weight(builder, product)
+    operands = [
+        _correction(builder, product, weight) if each.role == "correction" else _operand(builder, product, each)
+        for each in fusion.operands
+    ]
+    epilogue = problem.epilogue and encode_epilogue(problem.epilogue)
     return builder.call(op, *inputs, weight, bias, None, operands, None, epilogue, False, *product.options)
 
 
@@ -101,14 +105,16 @@ def _shuffled_weight(builder: Builder, product: Product) -> Node:
     return builder.reshape(builder.permute(split, (3, 2, 0, 4, 1, 5)), product.weight_shape)
 
 
+def _correction(builder: Builder, product: Product, folded: Node) -> Node:
+    factors = _input(builder, product), correction_weight(builder, product, folded)
+    unfused: tuple[Any, ...] = None, None, [], None, None, False
+    return builder.items(builder.call(FORWARD.conv, *factors, *unfused, *product.correction.options))[0]
+
+
 def _operand(builder: Builder, product: Product, operand: Operand) -> Node:
     node = operand.node
     if operand.role == "scalar":
         return node
-    if operand.role == "correction":
-        factors = _input(builder, product), correction_weight(builder, product)
-        unfused: tuple[Any, ...] = None, None, [], None, None, False
-        return builder.items(builder.call(FORWARD.conv, *factors, *unfused, *product.correction.options))[0]
     if operand.role in ("scale", "shift"):
         node = scale_and_shift(builder, node)[operand.role == "shift"]
     elif operand.role != "tensor":

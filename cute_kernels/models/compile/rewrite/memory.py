@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ....errors import UnsupportedProblem
+from ....layouts.linear import VECTOR_BYTES
 from ....ops.library import FED, FORWARD, INPUT_GRADIENT
 from ....torch_private import is_erased, tree_leaves
 from ..graph.builder import Builder
@@ -151,8 +152,14 @@ def _arrange_inputs(builder: Builder, op: Node, copies: dict[Any, Node], read_in
 
 
 def _is_read_contiguous(op: Node, image: Node) -> bool:
-    """With a contiguous result, a 1x1 layer reads all its images so. Any other layer reads its operands as they lie."""
-    given = arguments(op)
+    """With a contiguous result, a 1x1 layer reads all its images so. Any other layer reads its operands as they lie.
+
+    Channels that are not whole vectors are read as they lie too: a stem loads either layout, and any other plan copies.
+    """
+    given, value = arguments(op), example(image)
+    is_factor = any(image is given.get(name) for name in ("input", "gradient"))
+    if is_factor and is_contiguous(value) and hints(value.shape)[1] * value.itemsize % VECTOR_BYTES:
+        return True
     if op.target not in (FORWARD.conv, FED) or given["channels_last"]:
         return False
     is_operand = image is not given["input"] and image in given["operands"]

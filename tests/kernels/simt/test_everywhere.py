@@ -13,10 +13,10 @@ from cute_kernels.planning.simt.unfold import unfold
 from cute_kernels.problems.tasks import Forward
 from cute_kernels.sass.listing import Listing
 from tests.harness import assert_exact, on_gpu, small_integers, task_inputs
+from tests.kernels.checks import check_exact, three_passes
+from tests.kernels.steps import binary_of, blank, laid_out, run_step
 
 from . import test_pointwise
-from .checks import check_exact, three_passes
-from .steps import binary_of, blank, laid_out, run_step
 from .test_copy import check_copy
 from .test_depthwise import PROBLEMS
 from .test_sum import check_sum

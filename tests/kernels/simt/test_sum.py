@@ -4,8 +4,7 @@ import pytest
 
 from cute_kernels.planning.simt.sums import sum_into
 from tests.harness import assert_exact, assert_one_rounding, on_gpu, random_normal, small_integers
-
-from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
+from tests.kernels.steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
 
 
 def check_sum(gpu, source, shape, dtype="bfloat16", compare=assert_exact, **layout):

@@ -10,8 +10,7 @@ from cute_kernels.problems.tasks import Forward, InputGradient, WeightGradient
 from cute_kernels.problems.tensor_type import TensorType
 from cute_kernels.runtime import bind
 from tests.harness import VIEWS, assert_one_rounding, on_gpu, random_normal, reference, task_inputs, viewed
-
-from .checks import check_exact, three_passes
+from tests.kernels.checks import check_exact, three_passes
 
 
 def problem_of(extents, taps, channels=16, multiplier=1, batch=2, transposed=False, **fields):

@@ -174,6 +174,16 @@ def test_upsampling_is_folded_into_the_weight(name):
     assert compiled.fused == ["upsample relu"] and "_unsafe_index" not in calls(compiled.graphs[0])
 
 
+@pytest.mark.parametrize(("side", "fused"), [(8, "relu"), (32, "upsample relu")])
+def test_a_large_weight_is_folded_only_for_a_large_image(side, fused):
+    with torch.device("meta"):
+        model = upsampled(partial(nn.Conv2d, 1280, 1280, 3, padding=1), scale_factor=2).bfloat16()
+    with torch.no_grad():
+        compiled = Compiled(model)
+        compiled(torch.empty(8, 1280, side, side, dtype=torch.bfloat16, device="meta"))
+    assert compiled.fused == [fused]
+
+
 @pytest.mark.sampled(default=2)
 @pytest.mark.parametrize(
     ("how", "training", "options"),

@@ -8,8 +8,7 @@ from torch.export import Dim
 
 import cute_kernels as ck
 from tests.harness import on_gpu, random_normal
-
-from .modelling import Compiled, assert_matches, calls, fused_on_meta, in_float64
+from tests.models.modelling import Compiled, assert_matches, calls, fused_on_meta, in_float64
 
 
 class Upscaler(nn.Module):

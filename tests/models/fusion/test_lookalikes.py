@@ -12,8 +12,7 @@ from cute_kernels import planning
 from cute_kernels.models.compile import graph_pass
 from cute_kernels.models.compile.check.rule import objections
 from tests.harness import on_gpu, random_normal
-
-from .modelling import Compiled, assert_matches, fused_on_meta, in_float64, relative_error
+from tests.models.modelling import Compiled, assert_matches, fused_on_meta, in_float64, relative_error
 
 
 class Square(nn.Module):

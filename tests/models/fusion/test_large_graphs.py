@@ -8,8 +8,7 @@ from torch.fx import Node
 
 import cute_kernels as ck
 from tests.harness import on_gpu, random_normal
-
-from .modelling import Block, Compiled, assert_matches, fused_on_meta, in_float64
+from tests.models.modelling import Block, Compiled, assert_matches, fused_on_meta, in_float64
 
 
 @pytest.fixture

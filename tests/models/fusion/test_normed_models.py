@@ -8,9 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from tests.harness import on_gpu, random_normal
+from tests.models.modelling import Compiled, in_float64, relative_error
 from tools.measuring.networks.unet import UNet3d
-
-from .modelling import Compiled, in_float64, relative_error
 
 pytestmark = pytest.mark.slow
 

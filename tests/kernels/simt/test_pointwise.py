@@ -5,8 +5,7 @@ import pytest
 from cute_kernels.epilogue import ACCUMULATOR, ACTIVATIONS, operand
 from cute_kernels.planning.simt.pointwise import pointwise
 from tests.harness import assert_exact, on_gpu, random_normal, small_integers
-
-from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
+from tests.kernels.steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
 
 TOTAL = ACCUMULATOR + operand(0)
 EPILOGUE = (ACTIVATIONS["relu"](TOTAL * operand(1)), TOTAL)

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 
 from cute_kernels.planning.simt.copies import copy, copy_kernels
 from tests.harness import assert_exact, on_gpu, random_normal
-
-from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
+from tests.kernels.steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
 
 
 def check_copy(gpu, source, columns=None, **layout):

@@ -8,8 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cute_kernels as ck
 from tests.harness import on_gpu, random_normal
-
-from .modelling import Block, Compiled, assert_matches, calls, check, fused_on_meta, in_float64
+from tests.models.modelling import Block, Compiled, assert_matches, calls, check, fused_on_meta, in_float64
 
 
 def work(graph):

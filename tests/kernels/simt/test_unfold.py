@@ -8,8 +8,7 @@ from cute_kernels.layouts.arithmetic import round_up
 from cute_kernels.layouts.im2col import Axis
 from cute_kernels.planning.simt import unfold as unfolding
 from tests.harness import assert_exact, on_gpu, random_normal
-
-from .steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
+from tests.kernels.steps import assert_nothing_else_written, blank, laid_out, random_layout, run_step
 
 
 def windows(image, axes, columns):

@@ -8,8 +8,17 @@ from torch import nn
 import cute_kernels as ck
 from cute_kernels import planning
 from tests.harness import on_gpu, random_normal
+from tests.models.modelling import (
+    Block,
+    Compiled,
+    assert_matches,
+    calls,
+    check,
+    fused_on_meta,
+    in_float64,
+    randomize_norms,
+)
 
-from .modelling import Block, Compiled, assert_matches, calls, check, fused_on_meta, in_float64, randomize_norms
 from .test_norms import REDUCTIONS, first, last
 
 
