@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from .arithmetic import Index, ceil_div, is_inside, round_up
+from .arithmetic import Index, ceil_div, round_up, within
 from .dsl import UNBOUNDED, Coordinates, Layout, along, coordinates, cute
 from .fast_divmod import FastDivmod, unravel
 
@@ -109,7 +109,7 @@ class UpsampledView(NamedTuple):
     strides: tuple[Index, ...]  # in elements, from W up
 
     def holds(self, channel: Index) -> Index:
-        return is_inside((channel - self.first,), (self.channels,))
+        return within(channel - self.first, self.channels)
 
     def offset(self, scales: Sequence[int], element: tuple[Index, ...]) -> Index:
         """Where the large image's element (c, w, h, d, n) lies in the small one."""
